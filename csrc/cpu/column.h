@@ -1,0 +1,141 @@
+// The k logits that can emit a hard label. Short columns are worked a tile at a time with one row in
+// each lane, so nothing is reduced across lanes; a long column fills the lanes by itself.
+#pragma once
+
+#include "softmax.h"
+
+namespace mf::MF_ISA {
+
+constexpr int kShortColumn = 8;
+
+enum class Tally { kNothing, kGradient, kVotes };
+
+struct Column {
+  const int32_t* source;
+  const float* log_s;
+  float* tally;
+  int64_t size;  // 0 for a row that is skipped
+
+  // Bands, blocks and full columns are: their logits need no gather.
+  bool contiguous() const { return source[size - 1] - source[0] == size - 1; }
+};
+
+// A row's saved numbers, with its upstream gradient folded into the two scales.
+struct Slopes {
+  Vec shift, softmax_scale, column_shift, share_scale, vote_scale;
+};
+
+// The gradient in a source's logit, and what the cell adds to its tally.
+template <Tally kTally>
+MF_INLINE std::pair<Vec, Vec> source_gradient(Vec logit, Vec log_s, const Slopes& row) {
+  Vec shifted = logit - row.shift;
+  Vec share = row.share_scale * exp((shifted + log_s) - row.column_shift);
+  Vec gradient = row.softmax_scale * exp(shifted) - share;
+  if constexpr (kTally != Tally::kVotes) return {gradient, -share};
+  else return {gradient, weighted(row.vote_scale, raw_vote(shifted, log_s))};
+}
+
+template <class T>
+class ShortColumns {
+  alignas(64) T logits_[kShortColumn][kLanes];
+  alignas(64) float log_s_[kShortColumn][kLanes];
+  int depth_;
+
+ public:
+  MF_INLINE explicit ShortColumns(const Support& support)
+      : depth_(int(std::min<int64_t>(support.widest_column, kShortColumn))) {
+    for (int i = 0; i < depth_; ++i) store(logits_[i], 0.f), store(log_s_[i], -kInfinity);
+  }
+
+  MF_INLINE void gather(int lane, const T* logits, const Column& column) {
+    for (int64_t i = 0; i < column.size; ++i) {
+      logits_[i][lane] = logits[column.source[i]];
+      log_s_[i][lane] = column.log_s[i];
+    }
+  }
+
+  template <bool kLearns>
+  MF_INLINE ExpSums sums(Vec row_shift) const {
+    ExpSums sums;
+    auto term = [&](int i) MF_LAMBDA { return (load(logits_[i]) - row_shift) + load(log_s_[i]); };
+    for (int i = 0; i < depth_; ++i) sums.plain.shift = max(term(i), sums.plain.shift);
+    for (int i = 0; i < depth_; ++i) {
+      sums.plain.sum += exp(term(i) - sums.plain.shift);
+      if constexpr (kLearns) sums.sharp += raw_vote(min(load(logits_[i]) - row_shift, 0.f), load(log_s_[i]));
+    }
+    return sums;
+  }
+
+  // Replaces the logits by their gradients, and ln s by what to tally.
+  template <Tally kTally>
+  MF_INLINE void differentiate(const Slopes& rows) {
+    for (int i = 0; i < depth_; ++i) {
+      auto [gradient, tally] = source_gradient<kTally>(load(logits_[i]), load(log_s_[i]), rows);
+      store(logits_[i], gradient);
+      store(log_s_[i], tally);
+    }
+  }
+
+  template <Tally kTally>
+  MF_INLINE void scatter(int lane, T* gradient, const Column& column) const {
+    for (int64_t i = 0; i < column.size; ++i) {
+      if (gradient) gradient[column.source[i]] = logits_[i][lane];
+      if constexpr (kTally != Tally::kNothing) column.tally[i] += log_s_[i][lane];
+    }
+  }
+};
+
+// Calls body(first source, sources, their logits side by side) for each block of a long column.
+template <class T, class Body>
+MF_INLINE void each_column_block(const T* logits, const Column& column, Body body) {
+  alignas(64) T gathered[kBlock];
+  bool contiguous = column.contiguous();
+  for (int64_t begin = 0; begin < column.size; begin += kBlock) {
+    int64_t size = std::min(kBlock, column.size - begin);
+    if (!contiguous)
+      for (int64_t i = 0; i < size; ++i) gathered[i] = logits[column.source[begin + i]];
+    body(begin, size, contiguous ? logits + column.source[begin] : gathered);
+  }
+}
+
+// The sums of one long column, in every lane: of exp(z - row_shift + ln s), and of its raw votes.
+template <bool kLearns, class T>
+ExpSums long_column_sums(const T* logits, const Column& column, Vec row_shift) {
+  alignas(64) float terms[kBlock];
+  ExpSums sums;
+  each_column_block(logits, column, [&](int64_t begin, int64_t size, const T* z) MF_LAMBDA {
+    LogSum<Vec> block;
+    Vec votes = 0.f;
+    each_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
+      Vec shifted = load(z + i, n) - row_shift, log_s = load(column.log_s + begin + i, n);
+      Vec term = padded(shifted + log_s, n, -kInfinity);
+      store(terms + i, term);
+      block.shift = max(term, block.shift);
+      if constexpr (kLearns) votes += padded(raw_vote(shifted, log_s), n, 0.f);
+    });
+    block.shift = across<Max>(block.shift);
+    for (int64_t i = 0; i < size; i += kLanes) block.sum += exp(load(terms + i) - block.shift);
+    sums = {begin ? mf::merge(sums.plain, block) : block, sums.sharp + votes};
+  });
+  return {{sums.plain.shift, across<Add>(sums.plain.sum)}, across<Add>(sums.sharp)};
+}
+
+template <Tally kTally, class T>
+void long_column_gradient(const T* logits, T* gradient, const Column& column, Slopes row) {
+  alignas(64) T scattered[kBlock];
+  bool direct = gradient && column.contiguous();
+  each_column_block(logits, column, [&](int64_t begin, int64_t size, const T* z) MF_LAMBDA {
+    T* out = direct ? gradient + column.source[begin] : scattered;
+    const float* log_s = column.log_s + begin;
+    float* tallies = kTally == Tally::kNothing ? nullptr : column.tally + begin;
+    each_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
+      auto [slope, tally] = source_gradient<kTally>(load(z + i, n), load(log_s + i, n), row);
+      store(out + i, slope, n);
+      if constexpr (kTally != Tally::kNothing) store(tallies + i, load(tallies + i, n) + tally, n);
+    });
+    if (gradient && !direct)
+      for (int64_t i = 0; i < size; ++i) gradient[column.source[begin + i]] = scattered[i];
+  });
+}
+
+}  // namespace mf::MF_ISA

@@ -1,0 +1,248 @@
+// The jobs that need every label's likelihood: the transition product, and the loss for soft or
+// smoothed targets.
+#pragma once
+
+#include "dense_tile.h"
+
+namespace mf::MF_ISA {
+
+// A thread's theta per sample, for one tile.
+class TileDraws {
+  const Support& support_;
+  Chunk chunk_;
+  Scratch<Vec> log_s_, tallies_;
+
+ public:
+  TileDraws(const Transition& transition, bool tallied)
+      : support_(transition.support),
+        chunk_(transition),
+        log_s_(support_.nnz),
+        tallies_(tallied ? support_.nnz : 0) {
+    log_s_.clear();
+  }
+
+  SampleCells cells() const { return {log_s_, tallies_}; }
+
+  // Normalises the rows' draws, and returns their K.
+  Vec load_rows(Rows rows, const StructureTerm& term) {
+    Vec structure = 0.f;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (!rows.live(lane)) continue;
+      double sum = 0;
+      chunk_.each(rows.first + lane, {0, support_.nnz}, [&] {
+        const int32_t* place = support_.place + chunk_.cells.begin;
+        for (int64_t i = 0; i < chunk_.cells.size(); ++i) log_s_[place[i]].v[lane] = chunk_.log_s[i];
+        sum += chunk_.structure(term);
+      });
+      structure.v[lane] = float(sum);
+    }
+    return structure;
+  }
+
+  void write_gradient(const Matrix& gradient, Rows rows, const StructureTerm& term, Vec scale) {
+    for (int lane = 0; lane < rows.size; ++lane) {
+      int64_t row = rows.first + lane;
+      if (!rows.live(lane)) {
+        clear(gradient, row, support_.nnz);
+        continue;
+      }
+      chunk_.each(row, {0, support_.nnz}, [&] {
+        const int32_t* place = support_.place + chunk_.cells.begin;
+        for (int64_t i = 0; i < chunk_.cells.size(); ++i) chunk_.work[i] = tallies_[place[i]].v[lane];
+        chunk_.add_structure_gradient(term, scale.v[lane] * term.weight);
+        chunk_.write_gradient(gradient, row);
+      });
+    }
+  }
+};
+
+// The targets of a tile. With neither labels nor soft targets, it only says that every row is live.
+class TileTargets {
+  const Target& target_;
+  int64_t classes_;
+  int32_t labels_[kLanes];
+
+ public:
+  Rows rows;
+  Vec mass = 0.f;
+
+  TileTargets(const Target& target, int64_t classes, int64_t first, int size)
+      : target_(target), classes_(classes), rows{first, size} {
+    for (int lane = 0; lane < size; ++lane) {
+      labels_[lane] = target.labels ? label_of(target, first + lane, classes) : 0;
+      rows.skipped |= uint32_t(labels_[lane] == kSkipped) << lane;
+      mass.v[lane] = mass_of(target, labels_[lane]);
+    }
+  }
+
+  // x in the lanes of live rows, and 0 in the others.
+  template <class Value>
+  Vec per_row(Value x) const {
+    Vec lanes = 0.f;
+    for (int lane = 0; lane < rows.size; ++lane)
+      if (rows.live(lane)) lanes.v[lane] = x(rows.first + lane);
+    return lanes;
+  }
+
+  // The targets as given, before smoothing.
+  void read(int64_t begin, int width, Vec* square) const {
+    if (target_.soft) return read_square(target_.soft, rows, begin, width, square);
+    std::fill_n(square, kLanes, Vec(0.f));
+    for (int lane = 0; lane < rows.size; ++lane)
+      if (uint64_t(labels_[lane] - begin) < uint64_t(width)) square[labels_[lane] - begin].v[lane] = 1.f;
+  }
+
+  MF_INLINE float class_weight(int64_t label) const { return target_.weight ? target_.weight[label] : 1.f; }
+
+  // The weight of a label's log-likelihood.
+  MF_INLINE Vec coefficient(int64_t label, Vec given) const {
+    return class_weight(label) * ((1.f - target_.smoothing) * given + target_.smoothing / classes_);
+  }
+
+  // One over each row's sum, so that an unnormalised target still counts as one sample.
+  Vec inverse_sum() const {
+    if (!target_.soft) return 1.f;
+    Total total;
+    each_square(classes_, [&](int64_t begin, int width) {
+      Vec square[kLanes];
+      read(begin, width, square);
+      for (int i = 0; i < width; ++i) total += max(0.f, square[i]);
+    });
+    Vec sum = total.lanes();
+    return select(sum < kInfinity, inverse_or_zero(sum), 0.f);
+  }
+};
+
+// Runs a pass over all tiles. The transition product is an Elbo with no target and no structure term.
+class Dense {
+  const Elbo& elbo_;
+  const Model& model_;
+  const Support& support_;
+  const float* log_s_;
+  Scratch<float> s_;
+  Team team_;
+  int parts_;
+
+  // Calls body(tile, targets, K of the rows, the thread's tallies, its sums), which returns the gradient in K.
+  template <class Body>
+  std::vector<Sums> each_dense_tile(const Gradients* out, Tallies* tallies, Body body) {
+    bool per_sample = model_.transition.per_sample;
+    bool tallied = out && (out->theta || out->evidence);
+    if (tallied && !per_sample) tallies->resize(parts_);
+    std::vector<Sums> sums(parts_);
+    team_.run(parts_, [&](int part) {
+      auto run = [&](auto cells, TileDraws* draws, float* tally) {
+        DenseTile<decltype(cells)> tile(model_, cells, out != nullptr);
+        each_tile(share(model_.rows, part, parts_), [&](int64_t first, int size) {
+          TileTargets targets(elbo_.target, support_.classes, first, size);
+          Vec structure = draws ? draws->load_rows(targets.rows, out ? StructureTerm{} : elbo_.structure) : 0.f;
+          tile.load_rows(targets.rows);
+          Vec scale = body(tile, targets, structure, tally, sums[part]);
+          if (draws && tallied) draws->write_gradient(out->theta, targets.rows, elbo_.structure, scale);
+        });
+      };
+      if (per_sample) {
+        TileDraws draws(model_.transition, tallied);
+        return run(draws.cells(), &draws, nullptr);
+      }
+      float* tally = tallied ? tallies->start(part) : nullptr;
+      run(SharedCells{s_, log_s_, tallied && out->theta ? tally : nullptr}, nullptr, tally);
+    });
+    return sums;
+  }
+
+  // square(first label, labels, take) calls take(label, gradient in its ln P) for each, and gets ln P back.
+  template <class Tile, class Square>
+  void differentiate(Tile& tile, Rows rows, const Gradients& out, Sums& sums, Square square) {
+    Total kept;
+    each_square(support_.classes, [&](int64_t begin, int width) {
+      Vec kept_here = 0.f, leak_here = 0.f;
+      square(begin, width, [&](int64_t label, Vec slope) MF_LAMBDA {
+        Likelihood<Vec> l = tile.differentiate(label, slope);
+        kept_here += slope * l.kept;
+        leak_here += slope * l.leak_slope;
+        return l.log;
+      });
+      kept += kept_here;
+      sums.leak += leak_here;
+    });
+    if (out.logits) tile.write_gradient(out.logits, rows, kept.lanes());
+  }
+
+ public:
+  Dense(Team team, const Elbo& elbo, const Saved& saved)
+      : elbo_(elbo),
+        model_(elbo.model),
+        support_(model_.transition.support),
+        log_s_(saved.log_s),
+        s_(model_.transition.per_sample ? 0 : support_.nnz),
+        team_(team),
+        parts_(team.parts(model_.rows * (6 * support_.classes + support_.nnz), (model_.rows + kLanes - 1) / kLanes)) {
+    if (model_.transition.per_sample) return;
+    each_vector(support_.nnz, [&](int64_t i, auto n) MF_LAMBDA { store(s_ + i, exp(load(log_s_ + i, n)), n); });
+  }
+
+  void product_forward(const Matrix& out) {
+    each_dense_tile(nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec, float*, Sums&) {
+      each_square(support_.classes, [&](int64_t begin, int width) {
+        Vec square[kLanes];
+        for (int i = 0; i < width; ++i) square[i] = tile.log_likelihood(begin + i);
+        write_square(out, targets.rows, begin, width, square);
+      });
+      return Vec(0.f);
+    });
+  }
+
+  std::vector<Sums> product_backward(const Matrix& upstream, const Gradients& out, Tallies& tallies) {
+    return each_dense_tile(&out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float*, Sums& sums) {
+      differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
+        Vec square[kLanes];
+        read_square(upstream, targets.rows, begin, width, square);
+        for (int i = 0; i < width; ++i) take(begin + i, square[i]);
+      });
+      return Vec(0.f);
+    });
+  }
+
+  std::vector<Sums> loss_forward(Losses losses, float shared_structure) {
+    return each_dense_tile(nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec structure, float*, Sums& sums) {
+      Total total;
+      each_square(support_.classes, [&](int64_t begin, int width) {
+        Vec given[kLanes], sum = 0.f;
+        targets.read(begin, width, given);
+        for (int i = 0; i < width; ++i)
+          sum += weighted(targets.coefficient(begin + i, given[i]), tile.log_likelihood(begin + i));
+        total += sum;
+      });
+      Vec live = targets.per_row([](int64_t) { return 1.f; });
+      losses.add(targets.rows.first, targets.rows.size, weighted(live, total.lanes()), targets.mass,
+                 structure + shared_structure, sums);
+      return Vec(0.f);
+    });
+  }
+
+  std::vector<Sums> loss_backward(Upstream upstream, const Gradients& out, Tallies& tallies) {
+    float keep = 1.f - elbo_.target.smoothing;
+    return each_dense_tile(&out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float* tally, Sums& sums) {
+      Vec scale = targets.per_row([&](int64_t row) { return upstream[row]; });
+      Vec unit = out.evidence ? targets.inverse_sum() : 0.f;
+      differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
+        Vec given[kLanes];
+        targets.read(begin, width, given);
+        for (int i = 0; i < width; ++i) {
+          Vec log_likelihood = take(begin + i, -scale * targets.coefficient(begin + i, given[i]));
+          if (out.evidence && any(0.f < given[i]))
+            tile.vote(begin + i, weighted(unit, max(given[i], 0.f)), log_likelihood, tally, sums);
+          if (out.target)
+            given[i] = select(log_likelihood == -kInfinity, 0.f,
+                              -scale * (keep * targets.class_weight(begin + i)) * log_likelihood);
+        }
+        if (out.target) write_square(out.target, targets.rows, begin, width, given);
+      });
+      sums.structure += scale * targets.mass;
+      return scale * targets.mass;
+    });
+  }
+};
+
+}  // namespace mf::MF_ISA

@@ -1,0 +1,167 @@
+// The loss for hard targets: a log-sum-exp over each row, and another over its label's sources.
+//
+// Rows go in tiles of one per lane, so that what is done once per row is vector work too.
+#pragma once
+
+#include <optional>
+
+#include "batch.h"
+#include "column.h"
+
+namespace mf::MF_ISA {
+
+// A few very long rows are cut up, since whole rows would leave threads idle.
+inline bool splits_rows(const Model& model, int parts) {
+  return parts > 1 && model.rows < 4 * parts && model.rows % parts != 0;
+}
+
+// Threads for a pass over the logits.
+inline int hard_parts(Team team, const Model& model) {
+  constexpr int64_t kRowWork = 48;
+  const Support& support = model.transition.support;
+  int64_t draw = model.transition.per_sample ? support.nnz * kCellWork : 0;
+  return team.parts(model.rows * (support.classes + kRowWork + draw));
+}
+
+MF_INLINE Column column_of(const Model& model, const Saved& saved, int64_t row, int32_t label) {
+  if (label == kSkipped) return {nullptr, nullptr, nullptr, 0};
+  const Support& support = model.transition.support;
+  int64_t begin = support.column_start[label];
+  return {support.source + begin,
+          saved.log_s + (model.transition.per_sample ? row * support.widest_column : begin), nullptr,
+          support.column_start[label + 1] - begin};
+}
+
+// Calls body(place in the column, cell in the chunk) for the cells of a label's column that a chunk holds.
+template <class Body>
+MF_INLINE void each_cell_in_chunk(const Support& support, int32_t label, const Chunk& chunk, Body body) {
+  const int32_t *first = support.cell + support.column_start[label],
+                *last = support.cell + support.column_start[label + 1];
+  const int32_t* cell = chunk.cells.begin ? std::lower_bound(first, last, chunk.cells.begin) : first;
+  for (; cell < last && *cell < chunk.cells.end; ++cell) body(cell - first, *cell - chunk.cells.begin);
+}
+
+template <class T, bool kLearns>
+class HardForward {
+  const Elbo& elbo_;
+  const Model& model_;
+  const Support& support_;
+  Saved saved_;
+  Losses losses_;
+  Leak leak_;
+  float shared_structure_;
+  Scratch<ExpSums> stretches_;  // [rows, stretches per row], where rows are split
+  int stretches_per_row_ = 0;
+
+ public:
+  HardForward(const Elbo& elbo, Saved saved, float* losses, float shared_structure)
+      : elbo_(elbo),
+        model_(elbo.model),
+        support_(model_.transition.support),
+        saved_(saved),
+        losses_{elbo, losses},
+        leak_(leak_of(model_)),
+        shared_structure_(shared_structure) {}
+
+  std::vector<Sums> run(Team team) {
+    int parts = hard_parts(team, model_);
+    if (splits_rows(model_, parts)) sum_stretches(team, parts);
+    std::vector<Sums> sums(parts);
+    team.run(parts, [&](int part) {
+      std::optional<Chunk> chunk;
+      if (model_.transition.per_sample) chunk.emplace(model_.transition);
+      each_tile(share(model_.rows, part, parts),
+                [&](int64_t row, int rows) { tile(row, rows, chunk ? &*chunk : nullptr, sums[part]); });
+    });
+    return sums;
+  }
+
+ private:
+  void sum_stretches(Team team, int parts) {
+    stretches_per_row_ = parts;
+    stretches_ = Scratch<ExpSums>(model_.rows * parts);
+    team.run(parts, [&](int part) {
+      Range mine = share(support_.classes, part, parts);
+      for (int64_t row = 0; row < model_.rows; ++row)
+        stretches_[row * parts + part] =
+            long_row_sums<kLearns>(row_of<T>(model_.logits, row) + mine.begin, mine.size());
+    });
+  }
+
+  ExpSums long_row(int64_t row) const {
+    if (!stretches_per_row_)
+      return join_lanes(long_row_sums<kLearns>(row_of<T>(model_.logits, row), support_.classes));
+    ExpSums sums;
+    for (int i = 0; i < stretches_per_row_; ++i) sums = merge(sums, stretches_[row * stretches_per_row_ + i]);
+    return join_lanes(sums);
+  }
+
+  // Normalises a row's own theta, saves its label's column, and returns its K.
+  float draw(int64_t row, int32_t label, Chunk& chunk) const {
+    float* log_s = saved_.log_s + row * support_.widest_column;
+    double structure = 0;
+    chunk.each(row, {0, support_.nnz}, [&] {
+      each_cell_in_chunk(support_, label, chunk, [&](int64_t i, int64_t cell) { log_s[i] = chunk.log_s[cell]; });
+      structure += chunk.structure(elbo_.structure);
+    });
+    return float(structure);
+  }
+
+  void tile(int64_t first_row, int rows, Chunk* chunk, Sums& sums) const {
+    const T* logits[kLanes];
+    Column columns[kLanes];
+    alignas(64) float mass[kLanes] = {}, live[kLanes] = {}, structures[kLanes] = {};
+    for (int lane = 0; lane < kLanes; ++lane)  // spare lanes repeat the last row
+      logits[lane] = row_of<T>(model_.logits, first_row + std::min(lane, rows - 1));
+    for (int lane = 0; lane < rows; ++lane) {
+      int32_t label = label_of(elbo_.target, first_row + lane, support_.classes);
+      columns[lane] = column_of(model_, saved_, first_row + lane, label);
+      mass[lane] = mass_of(elbo_.target, label);
+      live[lane] = label != kSkipped;
+      if (chunk && label != kSkipped) structures[lane] = draw(first_row + lane, label, *chunk);
+    }
+
+    bool short_rows = support_.classes <= kBlock / 2 && 2 * rows > kLanes;
+    ExpSums row = short_rows ? short_row_sums<kLearns>(logits, support_.classes) : ExpSums{};
+    ShortColumns<T> short_columns(support_);
+    ExpSums long_columns;
+    for (int lane = 0; lane < rows; ++lane) {
+      const Column& column = columns[lane];
+      if (column.size == 0) continue;
+      if (!short_rows) take_lane(row, lane, long_row(first_row + lane));
+      if (column.size <= kShortColumn) short_columns.gather(lane, logits[lane], column);
+      else take_lane(long_columns, lane, long_column_sums<kLearns>(logits[lane], column, row.plain.shift.v[lane]));
+    }
+    ExpSums column = short_columns.template sums<kLearns>(row.plain.shift);
+    // In each lane one of the two is empty.
+    column = {{max(column.plain.shift, long_columns.plain.shift), column.plain.sum + long_columns.plain.sum},
+              column.sharp + long_columns.sharp};
+
+    Likelihood<Vec> l = likelihood(row.plain, column.plain, leak_);
+    losses_.add(first_row, rows, weighted(load(mass), l.log), load(mass),
+                chunk ? load(structures) : Vec(shared_structure_), sums);
+
+    auto save = [&](Saved::Field field, Vec x) MF_LAMBDA {
+      store(saved_[field] + first_row, select(load(live) == 0.f, 0.f, x), rows);
+    };
+    save(Saved::kShift, row.plain.shift);
+    save(Saved::kSoftmaxScale, l.kept / row.plain.sum);
+    save(Saved::kColumnShift, column.plain.shift);
+    save(Saved::kShareScale, l.kept * inverse_or_zero(column.plain.sum));
+    save(Saved::kLeakSlope, l.leak_slope);
+    Vec vote_scale = 0.f;
+    if constexpr (kLearns) {
+      Ballot<Vec> votes = ballot(row.plain.sum, row.sharp, column.sharp, leak_);
+      vote_scale = count_ballot(votes, select(abs(l.log) < kInfinity, load(live), 0.f), sums);
+    }
+    save(Saved::kVoteScale, vote_scale);
+  }
+
+  static MF_INLINE void take_lane(ExpSums& to, int lane, const ExpSums& from) {
+    Flags only = first(lane + 1) ^ first(lane);
+    to.plain = {select(only, from.plain.shift, to.plain.shift), select(only, from.plain.sum, to.plain.sum)};
+    if constexpr (kLearns) to.sharp = select(only, from.sharp, to.sharp);
+  }
+};
+
+}  // namespace mf::MF_ISA

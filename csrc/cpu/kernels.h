@@ -1,0 +1,28 @@
+// The CPU jobs. kernels.cpp is compiled once for each instruction set, and fills one table each time.
+#pragma once
+
+#include "../problem.h"
+
+namespace mf {
+
+// `saved` has kSavedHeader + (nnz, or rows * widest_column with a theta per sample) floats, and for the
+// ELBO kSavedPerRow * rows more.
+constexpr int64_t kSavedHeader = 1 + kEvidenceTotals, kSavedPerRow = 6;
+
+struct CpuKernels {
+  void (*elbo_forward)(int threads, const Elbo&, float* losses, float* saved);
+  void (*elbo_backward)(int threads, const Elbo&, float* saved, const Matrix& upstream, const Gradients&);
+  void (*product_forward)(int threads, const Model&, const Matrix& out, float* saved);
+  void (*product_backward)(int threads, const Model&, float* saved, const Matrix& upstream, const Gradients&);
+  // These two give f(s) where `upstream` is absent, and otherwise the gradient.
+  void (*structure)(int threads, const Transition&, int64_t draws, Tempering, const Matrix& upstream,
+                    const Matrix& out);
+  void (*tempered_sigmoid)(int threads, const Matrix& s, int64_t size, Tempering, const Matrix& upstream,
+                           const Matrix& out);
+};
+
+namespace portable { extern const CpuKernels kKernels; }
+namespace avx2 { extern const CpuKernels kKernels; }
+namespace avx512 { extern const CpuKernels kKernels; }
+
+}  // namespace mf

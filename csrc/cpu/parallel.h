@@ -1,0 +1,70 @@
+// Splitting work over OpenMP threads, which are torch's own. The split depends only on the sizes and
+// the thread count, and partial results are combined in order, so the same call gives the same bits.
+#pragma once
+
+#include <algorithm>
+#include <exception>
+
+#include "vec.h"
+
+namespace mf::MF_ISA {
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
+// Part `part` of [0, size) cut into `parts`.
+inline Range share(int64_t size, int part, int parts) {
+  return {size * part / parts, size * (part + 1) / parts};
+}
+
+// Subnormal probabilities are slow to make, and slower in the matrix products that read the gradient.
+class FlushSubnormals {
+#if defined(__SSE2__)
+  unsigned saved_ = _mm_getcsr();
+
+ public:
+  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+#endif
+};
+
+struct Team {
+  int threads;
+
+  // `work` is in logits, or what takes as long; a thread must have enough of it to repay being woken.
+  int parts(int64_t work, int64_t most = INT32_MAX) const {
+    constexpr int64_t kGrain = 24576;
+    return int(std::max<int64_t>(1, std::min({work / kGrain, most, int64_t(threads)})));
+  }
+
+  // Calls body(part) for each part. Of the parts that throw, the first one's error comes out.
+  template <class Body>
+  void run(int parts, Body body) const {
+    if (parts == 1) return run_part(body, 0);
+    std::exception_ptr error;
+    int failed = parts;
+    // Always the whole team: a smaller one would make the runtime end threads and start them again.
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+    for (int part = 0; part < parts; ++part) {
+      try {
+        run_part(body, part);
+      } catch (...) {
+#pragma omp critical(masking_fast_error)
+        if (part < failed) failed = part, error = std::current_exception();
+      }
+    }
+    if (error) std::rethrow_exception(error);
+  }
+
+ private:
+  template <class Body>
+  __attribute__((noinline)) static void run_part(Body& body, int part) {
+    [[maybe_unused]] FlushSubnormals flush;
+    body(part);
+  }
+};
+
+}  // namespace mf::MF_ISA

@@ -1,0 +1,170 @@
+// Vec: the floats of one register. Arithmetic is the compiler's vector extension, the same for every
+// instruction set; intrinsics appear only where it has no good form.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#include "../maths/scalar.h"
+
+namespace mf::MF_ISA {
+
+#if defined(MF_AVX512)
+constexpr int kLanes = 16;
+#elif defined(MF_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+struct Vec {
+  Floats v;
+
+  Vec() = default;
+  MF_INLINE Vec(Floats lanes) : v(lanes) {}
+  MF_INLINE Vec(float x) : v(x - Floats{}) {}
+};
+
+MF_INLINE Vec operator+(Vec a, Vec b) { return a.v + b.v; }
+MF_INLINE Vec operator-(Vec a, Vec b) { return a.v - b.v; }
+MF_INLINE Vec operator*(Vec a, Vec b) { return a.v * b.v; }
+MF_INLINE Vec operator/(Vec a, Vec b) { return a.v / b.v; }
+MF_INLINE Vec operator-(Vec a) { return -a.v; }
+MF_INLINE void operator+=(Vec& a, Vec b) { a.v += b.v; }
+MF_INLINE Vec abs(Vec a) { return (Floats)((Words)a.v & 0x7fffffffu); }
+
+#if defined(MF_AVX512)
+using Flags = __mmask16;
+MF_INLINE Flags operator<(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.v, b.v, _CMP_LT_OQ); }
+MF_INLINE Flags operator==(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.v, b.v, _CMP_EQ_OQ); }
+MF_INLINE Vec select(Flags flags, Vec yes, Vec no) { return _mm512_mask_blend_ps(flags, no.v, yes.v); }
+MF_INLINE Flags first(int n) { return (1u << n) - 1; }
+MF_INLINE bool any(Flags flags) { return flags != 0; }
+#else
+using Flags = Ints;
+MF_INLINE Flags operator<(Vec a, Vec b) { return a.v < b.v; }
+MF_INLINE Flags operator==(Vec a, Vec b) { return a.v == b.v; }
+MF_INLINE Vec select(Flags flags, Vec yes, Vec no) { return flags ? yes.v : no.v; }
+MF_INLINE Flags first(int n) {
+  Ints lane;
+  for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  return lane < n;
+}
+MF_INLINE bool any(Flags flags) {
+  int found = 0;
+  for (int i = 0; i < kLanes; ++i) found |= flags[i];
+  return found;
+}
+#endif
+
+// Both give b where either is NaN.
+#if defined(MF_AVX512)
+MF_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a.v, b.v); }
+MF_INLINE Vec min(Vec a, Vec b) { return _mm512_min_ps(a.v, b.v); }
+#elif defined(MF_AVX2)
+MF_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a.v, b.v); }
+MF_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a.v, b.v); }
+#elif defined(__SSE2__)
+MF_INLINE Vec max(Vec a, Vec b) { return _mm_max_ps(a.v, b.v); }
+MF_INLINE Vec min(Vec a, Vec b) { return _mm_min_ps(a.v, b.v); }
+#else
+MF_INLINE Vec max(Vec a, Vec b) { return select(b < a, a, b); }
+MF_INLINE Vec min(Vec a, Vec b) { return select(a < b, a, b); }
+#endif
+
+struct Add {
+  static constexpr float kNeutral = 0.f;
+  MF_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }
+};
+
+struct Max {
+  static constexpr float kNeutral = kLowest;
+  MF_INLINE Vec operator()(Vec a, Vec b) const { return max(a, b); }
+};
+
+// Lane i of the result is lane Pick::of(i) of a's lanes followed by b's.
+template <class Pick, int... kLane>
+MF_INLINE Vec shuffle(Vec a, Vec b) {
+  if constexpr (sizeof...(kLane) < kLanes) {
+    return shuffle<Pick, kLane..., sizeof...(kLane)>(a, b);
+  } else {
+#if defined(__clang__)
+    return __builtin_shufflevector(a.v, b.v, Pick::of(kLane)...);
+#else
+    return __builtin_shuffle(a.v, b.v, Ints{Pick::of(kLane)...});
+#endif
+  }
+}
+
+template <int kBit>
+struct Partner {
+  static constexpr int of(int lane) { return lane ^ kBit; }
+};
+
+// Reduces the lanes, and leaves the result in every one.
+template <class Op, int kBit = kLanes / 2>
+MF_INLINE Vec across(Vec a) {
+  if constexpr (kBit == 0) return a;
+  else return across<Op, kBit / 2>(Op()(a, shuffle<Partner<kBit>>(a, a)));
+}
+
+MF_INLINE float sum_of(Vec a) { return across<Add>(a).v[0]; }
+
+// The two halves of a step that swaps the off-diagonal blocks of size kBit between two vectors.
+template <int kBit>
+struct LowBlocks {
+  static constexpr int of(int lane) { return lane & kBit ? kLanes + (lane ^ kBit) : lane; }
+};
+template <int kBit>
+struct HighBlocks {
+  static constexpr int of(int lane) { return lane & kBit ? kLanes + lane : lane ^ kBit; }
+};
+
+template <int kBit = kLanes / 2>
+MF_INLINE void transpose(Vec* square) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & kBit) continue;
+    Vec a = square[i], b = square[i + kBit];
+    square[i] = shuffle<LowBlocks<kBit>>(a, b);
+    square[i + kBit] = shuffle<HighBlocks<kBit>>(a, b);
+  }
+  if constexpr (kBit > 1) transpose<kBit / 2>(square);
+}
+
+// Lane i of the result reduces square[i], for a third of the work of reducing each alone. Uses up `square`.
+template <class Op, int kBit = kLanes / 2>
+MF_INLINE Vec across_each(Vec* square) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kBit; ++i) {
+    Vec a = square[i], b = square[i + kBit];
+    square[i] = Op()(shuffle<LowBlocks<kBit>>(a, b), shuffle<HighBlocks<kBit>>(a, b));
+  }
+  if constexpr (kBit > 1) return across_each<Op, kBit / 2>(square);
+  else return square[0];
+}
+
+// A sum of many vectors, kept in float64 so that its error does not grow with their number.
+class Total {
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  Doubles sum_{};
+
+ public:
+  MF_INLINE void operator+=(Vec x) { sum_ += __builtin_convertvector(x.v, Doubles); }
+  MF_INLINE Vec lanes() const { return __builtin_convertvector(sum_, Floats); }
+  MF_INLINE double all() const {
+    double all = 0;
+    for (int i = 0; i < kLanes; ++i) all += sum_[i];
+    return all;
+  }
+};
+
+}  // namespace mf::MF_ISA

@@ -1,0 +1,94 @@
+// What each kernel is given: one parameter struct per job, with no torch type in it.
+#pragma once
+
+#include <cstdint>
+
+namespace mf {
+
+enum class Dtype : int { kFloat32, kBfloat16, kFloat16 };
+enum class Reduction : int { kNone, kSum, kMean };
+
+// Rows of adjacent elements, `stride` elements apart. `data` is null where the tensor is absent.
+struct Matrix {
+  void* data;
+  Dtype dtype;
+  int64_t stride;
+
+  explicit operator bool() const { return data != nullptr; }
+};
+
+// The stored cells of the transition, in two orders: by true class (the order of theta) and by given
+// label. A label's cells are its column, and their true classes are its sources.
+struct Support {
+  int64_t classes, nnz, widest_row, widest_column;
+  const int32_t* row_start;     // [classes + 1]
+  const int32_t* column_start;  // [classes + 1]
+  const int32_t* row_of;        // [nnz] cell -> true class
+  const int32_t* place;         // [nnz] cell -> place in label order
+  const int32_t* cell;          // [nnz] place -> cell
+  const int32_t* source;        // [nnz] place -> true class, ascending within a column
+
+  // Reads the packing that masking_fast/layout.py writes.
+  static Support unpack(const int32_t* layout, int64_t classes, int64_t nnz, int64_t widest_row,
+                        int64_t widest_column) {
+    const int32_t* cells = layout + 2 * (classes + 1);
+    return {classes, nnz,         widest_row,      widest_column,  layout, layout + classes + 1,
+            cells,   cells + nnz, cells + 2 * nnz, cells + 3 * nnz};
+  }
+};
+
+// s = softmax(theta) over each row of the support: one draw for the batch, or one per sample.
+struct Transition {
+  Support support;
+  Matrix theta;
+  bool per_sample;
+};
+
+// f(s) = sigmoid((s - alpha) / beta).
+struct Tempering {
+  float alpha, beta;
+};
+
+// The chain from logits to given labels.
+struct Model {
+  int64_t rows;
+  Matrix logits;
+  Transition transition;
+  const float* leak;  // null for none
+};
+
+struct Target {
+  const int64_t* labels;  // hard targets, or
+  Matrix soft;
+  const float* weight;  // per class; null for none
+  bool ignores;
+  int64_t ignore_index;
+  float smoothing;
+};
+
+struct StructureTerm {
+  const uint8_t* allowed;  // per cell; null where the support is the mask
+  Tempering tempering;
+  float weight;
+};
+
+struct Elbo {
+  Model model;
+  Target target;
+  StructureTerm structure;
+  Reduction reduction;
+  float sign;   // 1 for the loss, -1 for the ELBO
+  bool learns;  // whether backward yields evidence
+};
+
+// Outputs of a backward pass; those not wanted are null.
+struct Gradients {
+  Matrix logits, target, theta;
+  float* leak;
+  float* evidence;  // [nnz + kEvidenceTotals], in place of theta's gradient
+};
+
+// What follows the per-cell votes in the evidence.
+enum EvidenceTotal : int { kLeakVotes, kAllVotes, kSamples, kEvidenceTotals };
+
+}  // namespace mf

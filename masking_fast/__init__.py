@@ -1,0 +1,49 @@
+"""MASKING for noisy labels: a drop-in PyTorch loss on fused kernels.
+
+Names load on first use, so that importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from masking_fast.backends import backend
+    from masking_fast.functional import (
+        masked_elbo,
+        masking_loss,
+        tempered_sigmoid,
+        transition_product,
+        transition_structure,
+    )
+    from masking_fast.loss import MaskingLoss
+    from masking_fast.mask import Mask
+    from masking_fast.transition import Transition
+
+__all__ = [
+    "Mask",
+    "MaskingLoss",
+    "Transition",
+    "backend",
+    "masked_elbo",
+    "masking_loss",
+    "tempered_sigmoid",
+    "transition_product",
+    "transition_structure",
+]
+
+_MODULES = {"Mask": "mask", "MaskingLoss": "loss", "Transition": "transition", "backend": "backends"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("masking-fast")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # All at once: torch.compile cannot trace an import, and may be the first to use the other names.
+    for public in __all__:
+        globals()[public] = getattr(import_module(f"{__name__}.{_MODULES.get(public, 'functional')}"), public)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

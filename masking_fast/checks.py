@@ -1,0 +1,225 @@
+"""Checks on the arguments of the ops. Each returns its argument in the form that the back ends take."""
+
+import math
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from masking_fast.backends.jobs import REDUCTIONS, Call, Elbo, Product
+from masking_fast.layout import Layout, allowed_cells
+from masking_fast.mask import Mask
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_FLOAT32_RANGE = 1e-30, 1e30  # with room to divide by
+_Call = TypeVar("_Call", bound=Call)
+
+
+def floats(name: str, tensor: Any, device: torch.device | None = None) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in _FLOATS:
+        raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but logits is on {device}")
+    return tensor
+
+
+def layout_of(name: str, mask: Any, device: torch.device) -> Layout:
+    if not isinstance(mask, Mask):
+        raise ValueError(f"{name} must be a Mask, got {type(mask).__name__}; see Mask.from_dense")
+    return mask.layout(device)
+
+
+def support_of(mask: Mask, support: Mask | None, device: torch.device) -> tuple[Layout, Tensor | None]:
+    """The layout of the stored cells, and if they are more than the mask's, which of them it allows."""
+    inner = layout_of("mask", mask, device)
+    if support is None or support is mask:
+        return inner, None
+    outer = layout_of("support", support, device)
+    mask.check_same_classes(support, "mask and support")
+    find = _allowed_cells if torch.compiler.is_compiling() else allowed_cells
+    return outer, find(inner.packed, outer.packed, outer.classes, inner.nnz, outer.nnz)
+
+
+def logit_rows(logits: Tensor, classes: int) -> Tensor:
+    """`[C]` or `[B, C, ...]` as `[rows, C]`."""
+    shape = logits.shape
+    if len(shape) == 0:
+        raise ValueError("logits must have shape [C] or [B, C, ...], got []")
+    if (found := shape[1] if len(shape) > 1 else shape[0]) != classes:
+        raise ValueError(f"logits of shape {list(shape)} have {found} classes, but mask has {classes}")
+    return logits if len(shape) == 2 else _as_rows(logits)
+
+
+def row_shape(logits: Tensor) -> tuple[int, ...]:
+    """The shape of one number for each row."""
+    return (*logits.shape[:1], *logits.shape[2:]) if logits.dim() > 1 else ()
+
+
+def like_rows(loss: Tensor, logits: Tensor) -> Tensor:
+    """A loss for each row, in the shape of a hard target; or a reduced loss, as it is."""
+    return loss if logits.dim() == 2 or loss.dim() == 0 else loss.reshape(row_shape(logits))
+
+
+def like_logits(rows: Tensor, logits: Tensor) -> Tensor:
+    """Undoes `logit_rows`."""
+    if logits.dim() <= 2:
+        return rows if logits.dim() == 2 else rows[0]
+    return rows.reshape(*row_shape(logits), logits.shape[1]).movedim(-1, 1)
+
+
+def target_rows(target: Any, logits: Tensor, device: torch.device) -> Tensor:
+    """`[rows]` class numbers, or `[rows, C]` soft targets."""
+    if not isinstance(target, Tensor):
+        raise ValueError(f"target must be a tensor, got {type(target).__name__}")
+    if target.device != device:
+        raise ValueError(f"target is on {target.device}, but logits is on {device}")
+    dtype, shape, expected = target.dtype, target.shape, logits.shape
+    if dtype == torch.int64 and len(expected) == 2 and len(shape) == 1 and shape[0] == expected[0]:
+        return target
+    if dtype in _FLOATS and shape == expected:
+        return beside(target if len(shape) == 2 else _as_rows(target), logits)
+    if dtype in _INTEGERS and (shape == row_shape(logits) or (len(expected) == 1 and shape == (1,))):
+        return target.reshape(-1).long()
+    raise ValueError(
+        f"target must be integers of shape {list(row_shape(logits))} or floats of shape {list(expected)}, "
+        f"got {dtype} of shape {list(shape)}"
+    )
+
+
+def theta_rows(theta: Any, logits: Tensor, nnz: int, device: torch.device) -> Tensor:
+    """`[nnz]`, or `[rows, nnz]` from one draw for each sample."""
+    shape = floats("transition_logits", theta, device).shape
+    if len(shape) == 1 and shape[0] == nnz:
+        return beside(theta, logits)
+    batch = logits.shape[0] if logits.dim() > 1 else 1
+    if shape != (batch, nnz):
+        raise ValueError(
+            f"transition_logits must have shape [{nnz}] or [{batch}, {nnz}], with one value for each cell "
+            f"of the support, got {list(shape)}"
+        )
+    theta = beside(theta, logits)
+    return theta if logits.dim() <= 2 else theta.repeat_interleave(math.prod(logits.shape[2:]), dim=0)
+
+
+def beside(tensor: Tensor, logits: Tensor) -> Tensor:
+    """`tensor`, in float64 only if the logits are."""
+    return tensor.float() if tensor.dtype == torch.float64 and logits.dtype != torch.float64 else tensor
+
+
+def leak_tensor(leak: Any, logits: Tensor) -> Tensor | None:
+    if not isinstance(leak, Tensor):
+        if fraction("leak", leak) == 0:
+            return None
+        return logits.new_full((), float(leak), dtype=_loss_dtype(logits))
+    if floats("leak", leak).numel() != 1:
+        raise ValueError(f"leak must be a single number, got shape {list(leak.shape)}")
+    return (leak.reshape(()) if leak.dim() else leak).to(logits.device, _loss_dtype(logits))
+
+
+def class_weights(weight: Any, classes: int, logits: Tensor) -> Tensor | None:
+    if weight is None:
+        return None
+    if floats("weight", weight, logits.device).shape != (classes,):
+        raise ValueError(f"weight must have shape [{classes}], one for each class, got {list(weight.shape)}")
+    return weight.to(_loss_dtype(logits))
+
+
+def fraction(name: str, value: Any) -> float:
+    return _number(name, value, 0.0, 1.0, "between 0 and 1")
+
+
+def tempering(alpha: Any, beta: Any) -> tuple[float, float]:
+    least, most = _FLOAT32_RANGE
+    return _number("alpha", alpha, -most, most, "that is finite"), _number(
+        "beta", beta, least, most, "above 0 and finite"
+    )
+
+
+def structure_weight(value: Any) -> float:
+    return _number("structure_weight", value, 0.0, _FLOAT32_RANGE[1], "at least 0 and finite")
+
+
+def ignore_index(value: Any) -> int:
+    if not isinstance(value, int | Integral) or not -(2**63) <= value < 2**63:
+        raise ValueError(f"ignore_index must be a 64-bit integer, got {value!r}")
+    return int(value)
+
+
+def reduction(value: Any) -> int:
+    if not isinstance(value, str) or value not in REDUCTIONS:
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {value!r}")
+    return REDUCTIONS[value]
+
+
+def check_values(call: _Call) -> _Call:
+    """For the reference, the checks on values that kernels make as they read them."""
+    if isinstance(call, Elbo) and call.target.dim() == 1:
+        target = labels(call.target, call.layout.classes, call.ignore_index)
+        call = Elbo(call.logits, target, *call[2:])  # type: ignore[assignment]
+    if isinstance(call, Elbo | Product) and call.leak is not None and _values_readable():
+        leak = call.leak + _check_leak(call.leak.detach())
+        call = call._replace(leak=leak)  # type: ignore[assignment]
+    return call
+
+
+def labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    return _check_labels(target, classes, ignore_index) if _values_readable() else target
+
+
+def _values_readable() -> bool:
+    """Under torch.func values cannot be read; a stray label then fails where it is used as an index."""
+    return not torch._C._are_functorch_transforms_active()
+
+
+# Operators, so that compiled code runs them on real values. What they return is used, so they are kept.
+
+
+@torch.library.custom_op("masking_fast::check_labels", mutates_args=())
+def _check_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    stray = (target < 0) | (target >= classes)
+    if ignore_index is not None:
+        stray &= target != ignore_index
+    if not target.is_cpu:
+        torch._assert_async(~stray.any(), "target is out of range")
+    elif stray.any():
+        raise IndexError(f"target {int(target[stray][0])} is out of range for {classes} classes")
+    return target.clone()
+
+
+@torch.library.custom_op("masking_fast::check_leak", mutates_args=())
+def _check_leak(leak: Tensor) -> Tensor:
+    if leak.is_cpu:
+        fraction("leak", leak.item())
+    else:
+        torch._assert_async((leak >= 0) & (leak <= 1), "leak must be between 0 and 1")
+    return torch.zeros_like(leak)
+
+
+@torch.library.custom_op("masking_fast::allowed_cells", mutates_args=())
+def _allowed_cells(mask: Tensor, support: Tensor, classes: int, mask_nnz: int, nnz: int) -> Tensor:
+    return allowed_cells(mask, support, classes, mask_nnz, nnz).clone()
+
+
+_check_labels.register_fake(lambda target, classes, ignore_index: torch.empty_like(target))
+_check_leak.register_fake(lambda leak: torch.empty_like(leak))
+_allowed_cells.register_fake(
+    lambda mask, support, classes, mask_nnz, nnz: support.new_empty(nnz, dtype=torch.bool)
+)
+
+
+def _number(name: str, value: Any, least: float, most: float, rule: str) -> float:
+    if (type(value) is not float and not isinstance(value, Real)) or not least <= value <= most:
+        raise ValueError(f"{name} must be a number {rule}, got {value!r}")
+    return float(value)
+
+
+def _loss_dtype(logits: Tensor) -> torch.dtype:
+    return torch.float64 if logits.dtype == torch.float64 else torch.float32
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor[None] if tensor.dim() == 1 else tensor.movedim(1, -1).flatten(0, -2)

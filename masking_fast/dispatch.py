@@ -1,0 +1,174 @@
+"""Runs a job on its back end, under autograd.
+
+Eager calls use an autograd.Function, which costs least. Whatever traces or intercepts operators, such as
+torch.compile, gets the same passes as the operators `masking_fast::NAME` and `masking_fast::NAME_backward`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, get_type_hints
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from masking_fast import checks, learners
+from masking_fast.backends import KERNELS, choose, reference, replay
+from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Product
+from masking_fast.layout import Layout
+
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+
+
+def run(call: Call) -> Tensor:
+    name, count = JOBS[type(call)]
+    inputs: tuple[Any, ...] = call[:count]
+    backend = choose(inputs[0], _obstacle(call))
+    if backend == "reference":
+        call = checks.check_values(call)
+        if not isinstance(call, Elbo) or call.learner is None:
+            return getattr(reference, name)(call)
+    if torch.compiler.is_compiling() or _intercepted(inputs):
+        return getattr(torch.ops.masking_fast, name)(*flatten(call), backend)[0]
+    return _apply(*inputs, (call, backend))
+
+
+def flatten(call: Call) -> list[Any]:
+    """A call as its operator's arguments, less the last: the name of the back end."""
+    return [item for field in call for item in (field if isinstance(field, Layout) else [field])]
+
+
+def _obstacle(call: Call) -> str | None:
+    """Why only the reference can serve, if that is so."""
+    if torch._C._are_functorch_transforms_active():
+        return "kernels do not run under torch.func transforms"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "kernels have no forward-mode derivatives"
+    if isinstance(call, Elbo) and call.weight is not None and call.weight.requires_grad:
+        return "kernels give no gradient for weight"
+    return None
+
+
+def _intercepted(inputs: Sequence[Any]) -> bool:
+    for tensor in inputs:
+        if type(tensor) not in _PLAIN:
+            return True
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def _backward(
+    call: Call, backend: str, saved: Tensor, upstream: Tensor, wanted: Sequence[bool], learn: bool
+) -> Gradients:
+    name, count = JOBS[type(call)]
+    if torch.is_grad_enabled():  # create_graph=True
+        gradients = replay.backward(call, saved, upstream, wanted)
+    else:
+        gradients = getattr(KERNELS[backend], f"{name}_backward")(call, saved, upstream, wanted)
+    if len(gradients) > count:
+        evidence = gradients.pop()
+        if learn:
+            learners.learn(call.learner, evidence, backend)  # type: ignore[union-attr]
+    return gradients
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        call, backend = arguments[-1]
+        name, count = JOBS[type(call)]
+        result, saved = getattr(KERNELS[backend], f"{name}_forward")(call)
+        ctx.save_for_backward(*arguments[:-1], saved)
+        ctx.job = type(call), call[count:], backend
+        ctx.first = True
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        kind, settings, backend = ctx.job
+        *inputs, saved = ctx.saved_tensors
+        first, ctx.first = ctx.first, False
+        call = kind(*inputs, *settings)
+        return *_backward(call, backend, saved, upstream, ctx.needs_input_grad[:-1], first), None
+
+
+# Function.apply only adds support for torch.func, which never comes this way.
+_apply = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+}
+# The saved buffers of the traced forward passes whose backward pass has run.
+_spent: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def _define_operators(kind: Any) -> None:
+    name, count = JOBS[kind]
+    fields = get_type_hints(kind)
+    parts = [get_type_hints(Layout) if hint is Layout else {field: hint} for field, hint in fields.items()]
+    schema = ", ".join(f"{_SCHEMA_TYPES[hint]} {field}" for part in parts for field, hint in part.items())
+
+    def unflatten(arguments: Sequence[Any]) -> Any:
+        items = iter(arguments)
+        return kind(
+            *(Layout(*(next(items) for _ in part)) if len(part) > 1 else next(items) for part in parts)
+        )
+
+    def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+        return getattr(KERNELS[arguments[-1]], f"{name}_forward")(unflatten(arguments))
+
+    def fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+        call, like = unflatten(arguments), arguments[0]
+        shape = like.shape if kind is not Elbo else () if call.reduction else like.shape[:1]
+        dtype = torch.promote_types(like.dtype, torch.float32) if kind in (Elbo, Product) else like.dtype
+        saved = like.new_empty(KERNELS[arguments[-1]].saved_size(call), dtype=torch.float32)
+        return like.new_empty(shape, dtype=dtype), saved
+
+    def backward(saved: Tensor, upstream: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+        first = saved.untyped_storage() not in _spent
+        _spent.add(saved.untyped_storage())
+        with torch.no_grad():
+            gradients = _backward(unflatten(arguments), arguments[-1], saved, upstream, wanted, first)
+        return [gradient.contiguous() for gradient in gradients if gradient is not None]
+
+    def fake_backward(saved: Tensor, upstream: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x, want in zip(arguments, wanted, strict=False) if want]
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(*inputs[:count], output[1])
+        ctx.settings = inputs[count:]
+
+    def differentiate(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        *inputs, saved = ctx.saved_tensors
+        wanted = list(ctx.needs_input_grad[:count])
+        if torch.is_grad_enabled():
+            gradients = _backward(
+                unflatten([*inputs, *ctx.settings]), ctx.settings[-1], saved, upstream, wanted, True
+            )
+        else:
+            found = iter(backward_op(saved, upstream, wanted, *inputs, *ctx.settings))
+            gradients = [next(found) if want else None for want in wanted]
+        return *gradients, *[None] * len(ctx.settings)
+
+    forward_op = torch.library.custom_op(
+        f"masking_fast::{name}",
+        forward,
+        mutates_args=(),
+        schema=f"({schema}, str backend) -> (Tensor, Tensor)",
+    )
+    backward_op = torch.library.custom_op(
+        f"masking_fast::{name}_backward",
+        backward,
+        mutates_args=(),
+        schema=f"(Tensor saved, Tensor upstream, bool[] wanted, {schema}, str backend) -> Tensor[]",
+    )
+    forward_op.register_fake(fake_forward)
+    backward_op.register_fake(fake_backward)
+    forward_op.register_autograd(differentiate, setup_context=setup_context)
+
+
+for _kind in JOBS:
+    _define_operators(_kind)

@@ -1,0 +1,127 @@
+"""The public ops. docs/maths.md defines their terms."""
+
+from torch import Tensor
+
+from masking_fast import checks
+from masking_fast.backends.jobs import REDUCTIONS, Elbo, Product, Sigmoid, Structure
+from masking_fast.dispatch import run
+from masking_fast.mask import Mask
+
+
+def masking_loss(
+    logits: Tensor,
+    target: Tensor,
+    transition_logits: Tensor,
+    mask: Mask,
+    *,
+    support: Mask | None = None,
+    leak: float | Tensor = 0.0,
+    alpha: float = 0.05,
+    beta: float = 0.005,
+    structure_weight: float = 1e-3,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Minus the ELBO, with the shapes, targets and arguments of `F.cross_entropy`.
+
+    Args:
+        logits: `[C]` or `[B, C, ...]`, over the true classes.
+        target: the given labels, as class numbers or as probabilities in the shape of `logits`.
+        transition_logits: `[nnz]`, or `[B, nnz]` for one transition per sample: one value for each cell of
+            the support, in row-major order. The transition is their softmax over each row's cells.
+        mask: the flips that are held possible.
+        support: the cells that are stored, if more than the mask's.
+        leak: the share of labels that are drawn uniformly. A tensor may take a gradient.
+        alpha, beta: the threshold and the width of the tempered sigmoid.
+        structure_weight: the weight of the structure term.
+        weight, ignore_index, reduction, label_smoothing: as in `F.cross_entropy`.
+
+    Returns:
+        The loss in float32, or in float64 for float64 logits.
+    """
+    settings = checks.ignore_index(ignore_index), checks.fraction("label_smoothing", label_smoothing)
+    return _elbo(
+        *(logits, target, transition_logits, mask, support, leak, alpha, beta, structure_weight, weight),
+        (*settings, checks.reduction(reduction), 1.0),
+    )
+
+
+def masked_elbo(
+    logits: Tensor,
+    target: Tensor,
+    transition_logits: Tensor,
+    mask: Mask,
+    *,
+    support: Mask | None = None,
+    leak: float | Tensor = 0.0,
+    alpha: float = 0.05,
+    beta: float = 0.005,
+    structure_weight: float = 1e-3,
+) -> Tensor:
+    """Each sample's ELBO: `ln P(given label | x) - structure_weight * K(s)`. See `masking_loss`."""
+    return _elbo(
+        *(logits, target, transition_logits, mask, support, leak, alpha, beta, structure_weight, None),
+        (None, 0.0, REDUCTIONS["none"], -1.0),
+    )
+
+
+def transition_product(
+    logits: Tensor, transition_logits: Tensor, mask: Mask, *, leak: float | Tensor = 0.0
+) -> Tensor:
+    """`ln P(given label | x)` for every label, in the shape of `logits`. See `masking_loss`."""
+    device = checks.floats("logits", logits).device
+    layout = checks.layout_of("mask", mask, device)
+    rows = checks.logit_rows(logits, layout.classes)
+    theta = checks.theta_rows(transition_logits, logits, layout.nnz, device)
+    return checks.like_logits(run(Product(rows, theta, checks.leak_tensor(leak, logits), layout)), logits)
+
+
+def tempered_sigmoid(s: Tensor, alpha: float = 0.05, beta: float = 0.005) -> Tensor:
+    """`1 / (1 + exp(-(s - alpha) / beta))`, in the shape and dtype of `s`."""
+    return run(Sigmoid(checks.floats("s", s), *checks.tempering(alpha, beta)))
+
+
+def transition_structure(
+    transition_logits: Tensor, support: Mask, alpha: float = 0.05, beta: float = 0.005
+) -> Tensor:
+    """The tempered sigmoid of the transition, straight from its `[nnz]` or `[B, nnz]` logits."""
+    theta = checks.floats("transition_logits", transition_logits)
+    layout = checks.layout_of("support", support, theta.device)
+    if theta.dim() not in (1, 2) or theta.shape[-1] != layout.nnz:
+        raise ValueError(
+            f"transition_logits must have shape [{layout.nnz}] or [B, {layout.nnz}], got {list(theta.shape)}"
+        )
+    return run(Structure(theta, layout, *checks.tempering(alpha, beta)))
+
+
+def _elbo(
+    logits: Tensor,
+    target: Tensor,
+    theta: Tensor,
+    mask: Mask,
+    support: Mask | None,
+    leak: float | Tensor,
+    alpha: float,
+    beta: float,
+    structure_weight: float,
+    weight: Tensor | None,
+    settings: tuple[int | None, float, int, float],
+) -> Tensor:
+    device = checks.floats("logits", logits).device
+    layout, allowed = checks.support_of(mask, support, device)
+    call = Elbo(
+        checks.logit_rows(logits, layout.classes),
+        checks.target_rows(target, logits, device),
+        checks.theta_rows(theta, logits, layout.nnz, device),
+        checks.leak_tensor(leak, logits),
+        checks.class_weights(weight, layout.classes, logits),
+        layout,
+        allowed,
+        *checks.tempering(alpha, beta),
+        checks.structure_weight(structure_weight),
+        *settings,
+        None,
+    )
+    return checks.like_rows(run(call), logits)

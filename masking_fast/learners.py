@@ -1,0 +1,50 @@
+"""Handles by which a backward pass finds the module that learns from it.
+
+A compiled graph can carry a tensor but not a module. It would also take a change of the module's buffers
+between a forward pass and its backward pass for a fault, so it is never shown them.
+"""
+
+from itertools import count
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+
+class Learner(Protocol):
+    def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Theta and the leak for a forward pass, in tensors that learning will leave alone."""
+
+    def _learn(self, evidence: Tensor, backend: str) -> None:
+        """Takes in the evidence of one batch."""
+
+
+_numbers = count()
+_learners: WeakValueDictionary[int, Learner] = WeakValueDictionary()
+
+
+def register(learner: Learner) -> Tensor:
+    number = next(_numbers)
+    _learners[number] = learner
+    with torch.inference_mode(False):
+        return torch.tensor(number, device="cpu")
+
+
+def learn(handle: Tensor, evidence: Tensor, backend: str) -> None:
+    """Passes evidence on, unless the module is gone."""
+    learner = _learners.get(handle.item())  # type: ignore[arg-type]
+    if learner is not None:
+        learner._learn(evidence, backend)
+
+
+@torch.library.custom_op("masking_fast::snapshot", mutates_args=())
+def snapshot(handle: Tensor, logits: Tensor, nnz: int) -> tuple[Tensor, Tensor]:
+    """A learner's snapshot on the device of `logits`, for compiled code."""
+    theta, leak = _learners[int(handle)]._snapshot(logits.device)
+    return theta.clone(), leak.clone()  # a graph may reuse the memory of what an operator returns
+
+
+@snapshot.register_fake
+def _(handle: Tensor, logits: Tensor, nnz: int) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(nnz, dtype=torch.float32), logits.new_empty((), dtype=torch.float32)

@@ -1,0 +1,261 @@
+"""Which label flips are possible."""
+
+import hashlib
+import operator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from masking_fast.layout import Integers, Layout, pack
+
+Classes = int | Sequence[str]
+MAX_CELLS = 2**28
+_CPU = torch.device("cpu")
+
+
+class Mask:
+    """The flips `true -> given` that are possible: a sparse, immutable set of cells with the diagonal in it.
+
+    Build one with a class method. Wherever `classes` is asked for, give a count or a list of names.
+    """
+
+    def __init__(self, layout: Layout, names: tuple[str, ...] | None) -> None:
+        self._layouts = {_CPU: layout}
+        self._names = names
+
+    @classmethod
+    def identity(cls, classes: Classes) -> "Mask":
+        """No flips."""
+        return cls.block(classes, 1)
+
+    @classmethod
+    def full(cls, classes: Classes) -> "Mask":
+        """Every flip."""
+        return cls.block(classes, _read_classes(classes)[0])
+
+    @classmethod
+    def tridiagonal(cls, classes: Classes) -> "Mask":
+        """Flips between neighbouring classes."""
+        count, names = _read_classes(classes)
+        _check_size(3 * count - 2)
+        low = np.arange(count - 1)
+        return cls(pack(np.concatenate([low, low + 1]), np.concatenate([low + 1, low]), count), names)
+
+    @classmethod
+    def column(cls, classes: Classes, columns: Iterable[int | str]) -> "Mask":
+        """Flips from every class to each of `columns`."""
+        count, names = _read_classes(classes)
+        labels = np.unique(_class_numbers("columns", _array("columns", columns).reshape(-1), count, names))
+        _check_size(count * (len(labels) + 1) - len(labels))
+        return cls(pack(np.arange(count).repeat(len(labels)), np.tile(labels, count), count), names)
+
+    @classmethod
+    def block(cls, classes: Classes, size: int) -> "Mask":
+        """Flips within each run of `size` classes. The last run may be shorter."""
+        count, names = _read_classes(classes)
+        return cls(_pack_groups(np.arange(count) // min(_positive("size", size), count)), names)
+
+    @classmethod
+    def from_groups(
+        cls, group_of_each_class: Iterable[Hashable] | Mapping[str, Hashable], classes: Classes | None = None
+    ) -> "Mask":
+        """Flips within each group. A mapping from class names to groups also names the classes."""
+        groups: Any = group_of_each_class
+        if isinstance(groups, Mapping):
+            classes = list(groups) if classes is None else classes
+            keys = _read_classes(classes)[1] or range(_read_classes(classes)[0])
+            if (lost := next((key for key in keys if key not in groups), None)) is not None:
+                raise ValueError(f"group_of_each_class has no group for the class {lost!r}")
+            groups = [groups[key] for key in keys]
+        groups = groups.tolist() if hasattr(groups, "tolist") else groups
+        numbers: dict[Hashable, int] = {}
+        try:
+            ids = np.array([numbers.setdefault(group, len(numbers)) for group in groups], dtype=np.int64)
+        except TypeError as error:
+            raise ValueError(f"group_of_each_class must hold one group for each class: {error}") from None
+        return cls(_pack_groups(ids), _names_for("group_of_each_class", len(ids), classes))
+
+    @classmethod
+    def from_pairs(cls, pairs: Iterable[Sequence[int | str]] | Tensor, classes: Classes) -> "Mask":
+        """The flips `(true, given)`, by number or by name."""
+        count, names = _read_classes(classes)
+        table = _array("pairs", pairs)
+        if len(table) and table.shape[1:] != (2,):
+            raise ValueError(f"pairs must be rows of (true, given), got shape {list(table.shape)}")
+        _check_size(len(table))
+        true, given = _class_numbers("pairs", table.reshape(-1), count, names).reshape(-1, 2).T
+        return cls(pack(true, given, count), names)
+
+    @classmethod
+    def from_dense(cls, bool_matrix: Any, classes: Classes | None = None) -> "Mask":
+        """The true cells of a square matrix whose rows are true classes."""
+        matrix = square_matrix("bool_matrix", bool_matrix)
+        _check_size(int(matrix.count_nonzero()))
+        true, given = matrix.nonzero().T
+        if len(odd := (matrix[true, given] != 1).nonzero()):
+            row, column = int(true[odd[0]]), int(given[odd[0]])
+            value = matrix[row, column].item()
+            raise ValueError(f"bool_matrix must hold only 0 and 1, got {value:g} at [{row}, {column}]")
+        names = _names_for("bool_matrix", len(matrix), classes)
+        return cls(pack(true.numpy(), given.numpy(), len(matrix)), names)
+
+    @property
+    def num_classes(self) -> int:
+        return self._layouts[_CPU].classes
+
+    @property
+    def nnz(self) -> int:
+        """The number of cells, the diagonal included."""
+        return self._layouts[_CPU].nnz
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the classes, if they were given."""
+        return None if self._names is None else list(self._names)
+
+    def indices(self) -> Tensor:
+        """`[2, nnz]`: each cell's true class and given label, in row-major order."""
+        cells = self.layout().cells()
+        return torch.stack([cells.row_of, cells.label_of]).long()
+
+    def to_dense(self) -> Tensor:
+        """`[C, C]` booleans; rows are true classes."""
+        dense = torch.zeros(self.num_classes, self.num_classes, dtype=torch.bool, device=_CPU)
+        dense[tuple(self.indices())] = True
+        return dense
+
+    def layout(self, device: torch.device = _CPU) -> Layout:
+        """The index that the back ends read. It is shared: never write to it."""
+        layout = self._layouts.get(device)
+        if layout is None:
+            packed, *sizes = self._layouts[_CPU]
+            if torch.compiler.is_compiling():
+                return Layout(packed.to(device), *sizes)
+            with torch.inference_mode(False):
+                layout = self._layouts[device] = Layout(packed.to(device), *sizes)
+        return layout
+
+    def digest(self) -> bytes:
+        """A hash of the cells, the same on every machine and in every release."""
+        return hashlib.sha256(self.layout().keys().numpy().astype("<i8").tobytes()).digest()
+
+    def check_same_classes(self, other: "Mask", names: str) -> None:
+        """Raises unless both masks speak of the same classes. `names` says which two they are."""
+        if self.num_classes != other.num_classes:
+            raise ValueError(f"{names} have {self.num_classes} and {other.num_classes} classes")
+        if self._names and other._names and self._names is not other._names and self._names != other._names:
+            ours, theirs = next(
+                pair for pair in zip(self._names, other._names, strict=True) if len({*pair}) > 1
+            )
+            raise ValueError(f"{names} name their classes differently: {ours!r} against {theirs!r}")
+
+    def __or__(self, other: "Mask") -> "Mask":
+        if not isinstance(other, Mask):
+            return NotImplemented
+        self.check_same_classes(other, "the two masks")
+        true, given = torch.cat([self.indices(), other.indices()], dim=1).numpy()
+        layout = pack(true, given, self.num_classes)
+        _check_size(layout.nnz)
+        return Mask(layout, self._names or other._names)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mask):
+            return NotImplemented
+        return self._names == other._names and torch.equal(self.layout().keys(), other.layout().keys())
+
+    def __hash__(self) -> int:
+        return hash((self.num_classes, self.nnz))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mask.from_pairs, (self.indices().T, self._names or self.num_classes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Mask":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Mask(num_classes={self.num_classes}, nnz={self.nnz})"
+
+
+def square_matrix(name: str, value: Any) -> Tensor:
+    """`value` as a square matrix on the CPU."""
+    try:
+        matrix = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a square matrix of numbers: {error}") from None
+    if matrix.dim() != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) == 0:
+        raise ValueError(f"{name} must be a square matrix, got shape {list(matrix.shape)}")
+    return matrix
+
+
+def _pack_groups(group: Integers) -> Layout:
+    sizes = np.bincount(group)
+    width = sizes[group]
+    _check_size(int(width.sum()))
+    members = np.argsort(group, kind="stable")
+    first_member, first_cell = (sizes.cumsum() - sizes)[group], width.cumsum() - width
+    given = members[np.arange(width.sum()) + (first_member - first_cell).repeat(width)]
+    return pack(np.arange(len(group)).repeat(width), given, len(group))
+
+
+def _check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise ValueError(f"this mask would have {cells:,} cells, and the limit is {MAX_CELLS:,}")
+
+
+def _positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+    return operator.index(value)
+
+
+def _read_classes(classes: Any) -> tuple[int, tuple[str, ...] | None]:
+    if isinstance(classes, str) or not isinstance(classes, Iterable) or getattr(classes, "ndim", 1) == 0:
+        count = _positive("classes", classes)
+        _check_size(count)
+        return count, None
+    if isinstance(classes, set | frozenset):
+        raise ValueError("classes must be in the order of the logits, and a set has no order")
+    names = tuple(classes.tolist() if hasattr(classes, "tolist") else classes)
+    if not names:
+        raise ValueError("classes must name at least one class, got none")
+    if odd := [name for name in names if not isinstance(name, str)]:
+        raise ValueError(f"classes must be a count or a list of names, got the item {odd[0]!r}")
+    if len(set(names)) < len(names):
+        raise ValueError(f"classes has the name {Counter(names).most_common(1)[0][0]!r} more than once")
+    return len(names), names
+
+
+def _names_for(name: str, count: int, classes: Classes | None) -> tuple[str, ...] | None:
+    expected, names = _read_classes(count if classes is None else classes)
+    if expected != count:
+        raise ValueError(f"{name} has {count} classes, but classes has {expected}")
+    return names
+
+
+def _array(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        return np.atleast_1d(values.detach().cpu().numpy())
+    if isinstance(values, np.ndarray):
+        return np.atleast_1d(values)
+    values = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    try:
+        array = np.array(values)
+    except ValueError:
+        raise ValueError(f"{name} has items of different lengths") from None
+    return array if array.dtype.kind in "iu" else np.array(values, dtype=object)
+
+
+def _class_numbers(name: str, values: np.ndarray, count: int, names: tuple[str, ...] | None) -> Integers:
+    if values.dtype.kind not in "iu":
+        number_of = {label: number for number, label in enumerate(names or ())}
+        numbers = [number_of.get(value, value) for value in values.tolist()]
+        if odd := [value for value in numbers if isinstance(value, bool) or not hasattr(value, "__index__")]:
+            raise ValueError(f"{name} has {odd[0]!r}, which is neither a class number nor a class name")
+        values = np.array(numbers, dtype=object)
+    if len(stray := values[(values < 0) | (values >= count)]):
+        raise ValueError(f"{name} has the class {stray[0]}, which is out of range for {count} classes")
+    return values.astype(np.int64)

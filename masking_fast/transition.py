@@ -1,0 +1,78 @@
+"""How often each possible flip happens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from masking_fast.layout import locate
+from masking_fast.mask import Mask, square_matrix
+
+_SUM_TOLERANCE = 0.01  # lets through a matrix that was printed with two or three digits
+
+
+class Transition:
+    """`P(given | true) = (1 - leak) * s[true, given] + leak / C`, where each row of `s` sums to 1.
+
+    `values` holds `s` on the cells of `support`, in the order of `support.indices()`.
+    """
+
+    def __init__(self, support: Mask, values: Tensor, leak: float = 0.0) -> None:
+        values = torch.as_tensor(values).detach().cpu()
+        if values.shape != (support.nnz,):
+            raise ValueError(f"values must have shape [{support.nnz}], got {list(values.shape)}")
+        if not 0 <= leak <= 1:
+            raise ValueError(f"leak must be between 0 and 1, got {leak}")
+        true, given = support.indices()
+        if len(odd := (~(values.isfinite() & (values >= 0))).nonzero()):
+            cell = int(odd[0])
+            raise ValueError(
+                f"transition must hold probabilities, but has the negative or non-finite value "
+                f"{values[cell].item():g} at [{true[cell]}, {given[cell]}]"
+            )
+        rows, columns = (index.bincount(values.double()) for index in (true, given))
+        if (rows - 1).abs().max() > _SUM_TOLERANCE:
+            row = int((rows - 1).abs().argmax())
+            transposed = (columns - 1).abs().max() <= _SUM_TOLERANCE
+            hint = "; its columns sum to 1, so pass its transpose" if transposed else ""
+            raise ValueError(
+                f"transition's rows are true classes and must sum to 1, but row {row} sums to "
+                f"{rows[row].item():g}{hint}"
+            )
+        self.support = support
+        self.values = (values / rows[true]).float()
+        self.leak = float(leak)
+
+    @classmethod
+    def from_dense(cls, matrix: Any) -> "Transition":
+        """From a `[C, C]` matrix whose rows are true classes. Its support is the cells that are not 0."""
+        dense = square_matrix("transition", matrix)
+        support = Mask.from_dense(dense != 0)
+        return cls(support, dense[tuple(support.indices())])
+
+    def on(self, support: Mask) -> "Transition":
+        """The same transition, stored on another support."""
+        self.support.check_same_classes(support, "transition and mask")
+        found, present = locate(self.support.layout(), support.layout())
+        if len(outside := (~present & (self.values > 0)).nonzero()):
+            cell = int(outside[0])
+            true, given = self.support.indices()[:, cell].tolist()
+            raise ValueError(
+                f"transition has mass outside the support: {self.values[cell].item():g} at [{true}, {given}]"
+            )
+        values = self.values.new_zeros(support.nnz).index_copy_(0, found[present], self.values[present])
+        return Transition(support, values, self.leak)
+
+    def probabilities(self) -> Tensor:
+        """`[nnz]`: `P(given | true)` on the support, leak included. Every other cell is `leak / C`."""
+        return (1 - self.leak) * self.values + self.leak / self.support.num_classes
+
+    def to_dense(self) -> Tensor:
+        """`[C, C]`: `P(given | true)`, leak included. Rows are true classes and sum to 1."""
+        classes = self.support.num_classes
+        dense = self.values.new_full((classes, classes), self.leak / classes)
+        dense[tuple(self.support.indices())] = self.probabilities()
+        return dense
+
+    def __repr__(self) -> str:
+        return f"Transition(support={self.support}, leak={self.leak:.4g})"
