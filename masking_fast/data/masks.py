@@ -1,0 +1,42 @@
+"""The masks that the command knows by name."""
+
+from collections.abc import Callable
+
+from masking_fast.data.cifar100 import SUPERCLASS_OF
+from masking_fast.data.errors import InputError, require_known
+from masking_fast.mask import Mask
+
+COLUMNS = [3, 5]  # CIFAR-10's cat and dog.
+BLOCK_SIZE = 5
+
+
+def named_mask(name: str, classes: list[str]) -> Mask:
+    """The mask `name` over `classes`, in their order."""
+    require_known("mask", name, MASKS)
+    build, fewest = MASKS[name]
+    if len(classes) < fewest:
+        raise InputError(
+            f"the {name} structure needs at least {fewest} classes, and the data has {len(classes)}"
+        )
+    try:
+        return build(classes)
+    except ValueError as error:  # Too many cells.
+        raise InputError(f"cannot build the {name} mask: {error}") from error
+
+
+def _block(classes: list[str]) -> Mask:
+    """CIFAR-100's superclasses if these are its classes, else consecutive fives."""
+    names = [name.lower().replace(" ", "_").replace("-", "_") for name in classes]
+    if sorted(names) == sorted(SUPERCLASS_OF):
+        return Mask.from_groups([SUPERCLASS_OF[name] for name in names], classes)
+    return Mask.block(classes, BLOCK_SIZE)
+
+
+# How to build each, and the fewest classes that it takes.
+MASKS: dict[str, tuple[Callable[[list[str]], Mask], int]] = {
+    "tridiagonal": (Mask.tridiagonal, 2),
+    "column": (lambda classes: Mask.column(classes, COLUMNS), max(COLUMNS) + 1),
+    "block": (_block, BLOCK_SIZE),
+    "identity": (Mask.identity, 1),
+    "full": (Mask.full, 1),
+}
