@@ -1,0 +1,1 @@
+"""The trainer: one loop, and one file per method around it."""

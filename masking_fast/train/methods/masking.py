@@ -1,0 +1,22 @@
+"""MASKING: one run with `MaskingLoss`, which learns the transition on the mask as it goes."""
+
+from torch import Tensor
+
+from masking_fast.loss import MaskingLoss
+from masking_fast.train.method import Method, Task
+from masking_fast.transition import Transition
+
+
+class Masking(Method):
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.criterion = MaskingLoss(task.require_mask())
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.criterion(logits, labels)
+
+    def transition(self) -> Transition:
+        return self.criterion.transition()
+
+
+METHOD = Masking

@@ -1,0 +1,24 @@
+"""The baseline: PyTorch's own cross-entropy, trusting the given labels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from masking_fast.mask import Mask
+from masking_fast.train.method import Method
+from masking_fast.transition import Transition
+
+
+class Noisy(Method):
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels)
+
+    def transition(self) -> Transition:
+        classes = self.task.dataset.classes
+        return Transition(Mask.identity(classes), torch.ones(len(classes)))
+
+    def backend(self, logits: Tensor) -> str:
+        return "torch"
+
+
+METHOD = Noisy

@@ -1,0 +1,110 @@
+"""The classifiers: the built-in small CNN, and any timm model. timm is imported only when one is named."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from masking_fast.data.errors import InputError, require_known
+
+SMALL_CNN = "small-cnn"
+
+
+@dataclass(frozen=True)
+class InputConfig:
+    """The input that an architecture was designed for. With `fixed_size` it is built for one size."""
+
+    side: int
+    fixed_size: bool
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@cache
+def input_config(model: str) -> InputConfig:
+    if model == SMALL_CNN:
+        return InputConfig(side=64, fixed_size=False, mean=(0.5,) * 3, std=(0.25,) * 3)
+    import timm
+
+    if ":" not in model:  # Else it is a place, such as hf-hub:timm/resnet18.a1_in1k.
+        require_known("model", model.partition(".")[0], [SMALL_CNN, *timm.list_models()])
+    with _explained(f"cannot find the model {model!r}"):
+        if ":" in model:
+            config: Any = timm.create_model(model).pretrained_cfg
+        else:
+            config = (timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()).to_dict()
+    return InputConfig(
+        config["input_size"][-1], config["fixed_input_size"], tuple(config["mean"]), tuple(config["std"])
+    )
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """All that is needed to rebuild a classifier and to feed it."""
+
+    model: str
+    classes: list[str]
+    image_size: int
+    mean: list[float]
+    std: list[float]
+
+    def build(self, pretrained: bool = False) -> nn.Module:
+        """A new classifier, which has been seen to accept images of this size."""
+        if self.model == SMALL_CNN:
+            if pretrained:
+                raise InputError(
+                    f"{SMALL_CNN} has no pretrained weights: name a timm model, such as resnet18"
+                )
+            return small_cnn(len(self.classes))
+        import timm
+
+        size: dict[str, Any] = {"img_size": self.image_size} if input_config(self.model).fixed_size else {}
+        action = "load pretrained" if pretrained else "build"
+        with _explained(f"cannot {action} {self.model} for --image-size {self.image_size}"):
+            model = timm.create_model(
+                self.model, pretrained=pretrained, num_classes=len(self.classes), **size
+            )
+        with _explained(f"{self.model} cannot take --image-size {self.image_size}"), torch.no_grad():
+            model.eval()(torch.zeros(1, 3, self.image_size, self.image_size))
+        return model.train()
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """The model's input, `[B, 3, H, W]` and channels-last in memory, from uint8 `[B, H, W, 3]`."""
+        # Repeated along a row of pixels, the constants make an inner loop long enough to vectorise.
+        mean, std = 255 * torch.tensor([self.mean, self.std]).repeat(1, pixels.shape[2]).to(pixels.device)
+        return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+def small_cnn(num_classes: int) -> nn.Module:
+    """Four convolutions and a linear head, for images of any size. Pooling first makes BatchNorm cheap."""
+
+    def block(inputs: int, outputs: int, pool: bool) -> nn.Module:
+        return nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+            nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+        )
+
+    return nn.Sequential(
+        block(3, 32, pool=True),
+        block(32, 64, pool=True),
+        block(64, 128, pool=True),
+        block(128, 256, pool=False),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(256, num_classes),
+    )
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    """timm and the model hub refuse a name, a size or a download with many types of error."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{problem}: {error}") from error
