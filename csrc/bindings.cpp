@@ -29,7 +29,9 @@ class Fields {
   bool flag() { return integer() != 0; }
   float real() { return py::cast<float>(item()); }
   template <class T>
-  T* address() { return reinterpret_cast<T*>(integer()); }
+  T* address() {
+    return reinterpret_cast<T*>(integer());
+  }
 
   Matrix matrix() {
     Fields f(item());
@@ -48,17 +50,20 @@ class Fields {
   }
   Elbo elbo() {
     Fields f(item());
-    return {f.model(),
-            {f.address<const int64_t>(), f.matrix(), f.address<const float>(), f.flag(), f.integer(), f.real()},
-            {f.address<const uint8_t>(), f.tempering(), f.real()},
-            Reduction(f.integer()), f.real(), f.flag()};
+    return {
+        f.model(),
+        {f.address<const int64_t>(), f.matrix(), f.address<const float>(), f.flag(), f.integer(), f.real()},
+        {f.address<const uint8_t>(), f.tempering(), f.real()},
+        Reduction(f.integer()),
+        f.real(),
+        f.flag()};
   }
   Gradients gradients() { return {matrix(), matrix(), matrix(), address<float>(), address<float>()}; }
 };
 
 // Binds a job. `read` takes its arguments from the call's; it runs without the interpreter's lock.
 template <class Job, class Read>
-void bind(py::class_<CpuKernels>& kernels, const char* name, Job CpuKernels::*job, Read read) {
+void bind(py::class_<CpuKernels>& kernels, const char* name, Job CpuKernels::* job, Read read) {
   kernels.def(name, [=](const CpuKernels& table, int threads, py::args args) {
     Fields fields(args);
     auto arguments = read(fields);
@@ -94,8 +99,9 @@ PYBIND11_MODULE(_kernels, module) {
        [](Fields& f) { return std::tuple{f.model(), f.matrix(), f.address<float>()}; });
   bind(kernels, "product_backward", &CpuKernels::product_backward,
        [](Fields& f) { return std::tuple{f.model(), f.address<float>(), f.matrix(), f.gradients()}; });
-  bind(kernels, "structure", &CpuKernels::structure,
-       [](Fields& f) { return std::tuple{f.transition(), f.integer(), f.tempering(), f.matrix(), f.matrix()}; });
+  bind(kernels, "structure", &CpuKernels::structure, [](Fields& f) {
+    return std::tuple{f.transition(), f.integer(), f.tempering(), f.matrix(), f.matrix()};
+  });
   bind(kernels, "tempered_sigmoid", &CpuKernels::tempered_sigmoid,
        [](Fields& f) { return std::tuple{f.matrix(), f.integer(), f.tempering(), f.matrix(), f.matrix()}; });
 

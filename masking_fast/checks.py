@@ -2,19 +2,19 @@
 
 import math
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from masking_fast.backends.jobs import REDUCTIONS, Call, Elbo, Product
+from masking_fast import operators
+from masking_fast.backends.jobs import REDUCTIONS
 from masking_fast.layout import Layout, allowed_cells
 from masking_fast.mask import Mask
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FLOAT32_RANGE = 1e-30, 1e30  # with room to divide by
-_Call = TypeVar("_Call", bound=Call)
 
 
 def floats(name: str, tensor: Any, device: torch.device | None = None) -> Tensor:
@@ -144,7 +144,7 @@ def structure_weight(value: Any) -> float:
 
 
 def ignore_index(value: Any) -> int:
-    if not isinstance(value, int | Integral) or not -(2**63) <= value < 2**63:
+    if (type(value) is not int and not isinstance(value, Integral)) or not -(2**63) <= value < 2**63:
         raise ValueError(f"ignore_index must be a 64-bit integer, got {value!r}")
     return int(value)
 
@@ -155,59 +155,11 @@ def reduction(value: Any) -> int:
     return REDUCTIONS[value]
 
 
-def check_values(call: _Call) -> _Call:
-    """For the reference, the checks on values that kernels make as they read them."""
-    if isinstance(call, Elbo) and call.target.dim() == 1:
-        target = labels(call.target, call.layout.classes, call.ignore_index)
-        call = Elbo(call.logits, target, *call[2:])  # type: ignore[assignment]
-    if isinstance(call, Elbo | Product) and call.leak is not None and _values_readable():
-        leak = call.leak + _check_leak(call.leak.detach())
-        call = call._replace(leak=leak)  # type: ignore[assignment]
-    return call
-
-
-def labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
-    return _check_labels(target, classes, ignore_index) if _values_readable() else target
-
-
-def _values_readable() -> bool:
-    """Under torch.func values cannot be read; a stray label then fails where it is used as an index."""
-    return not torch._C._are_functorch_transforms_active()
-
-
-# Operators, so that compiled code runs them on real values. What they return is used, so they are kept.
-
-
-@torch.library.custom_op("masking_fast::check_labels", mutates_args=())
-def _check_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
-    stray = (target < 0) | (target >= classes)
-    if ignore_index is not None:
-        stray &= target != ignore_index
-    if not target.is_cpu:
-        torch._assert_async(~stray.any(), "target is out of range")
-    elif stray.any():
-        raise IndexError(f"target {int(target[stray][0])} is out of range for {classes} classes")
-    return target.clone()
-
-
-@torch.library.custom_op("masking_fast::check_leak", mutates_args=())
-def _check_leak(leak: Tensor) -> Tensor:
-    if leak.is_cpu:
-        fraction("leak", leak.item())
-    else:
-        torch._assert_async((leak >= 0) & (leak <= 1), "leak must be between 0 and 1")
-    return torch.zeros_like(leak)
-
-
-@torch.library.custom_op("masking_fast::allowed_cells", mutates_args=())
-def _allowed_cells(mask: Tensor, support: Tensor, classes: int, mask_nnz: int, nnz: int) -> Tensor:
-    return allowed_cells(mask, support, classes, mask_nnz, nnz).clone()
-
-
-_check_labels.register_fake(lambda target, classes, ignore_index: torch.empty_like(target))
-_check_leak.register_fake(lambda leak: torch.empty_like(leak))
-_allowed_cells.register_fake(
-    lambda mask, support, classes, mask_nnz, nnz: support.new_empty(nnz, dtype=torch.bool)
+_allowed_cells = operators.define(
+    "allowed_cells",
+    "(Tensor mask, Tensor support, SymInt classes, SymInt mask_nnz, SymInt nnz) -> Tensor",
+    lambda *arguments: allowed_cells(*arguments).clone(),
+    lambda mask, support, classes, mask_nnz, nnz: support.new_empty(nnz, dtype=torch.bool),
 )
 
 

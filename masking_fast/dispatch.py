@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from masking_fast import checks, learners
+from masking_fast import learners, operators, value_checks
 from masking_fast.backends import KERNELS, choose, reference, replay
 from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Product
 from masking_fast.layout import Layout
@@ -24,7 +24,7 @@ def run(call: Call) -> Tensor:
     inputs: tuple[Any, ...] = call[:count]
     backend = choose(inputs[0], _obstacle(call))
     if backend == "reference":
-        call = checks.check_values(call)
+        call = value_checks.checked(call)
         if not isinstance(call, Elbo) or call.learner is None:
             return getattr(reference, name)(call)
     if torch.compiler.is_compiling() or _intercepted(inputs):
@@ -153,21 +153,10 @@ def _define_operators(kind: Any) -> None:
             gradients = [next(found) if want else None for want in wanted]
         return *gradients, *[None] * len(ctx.settings)
 
-    forward_op = torch.library.custom_op(
-        f"masking_fast::{name}",
-        forward,
-        mutates_args=(),
-        schema=f"({schema}, str backend) -> (Tensor, Tensor)",
-    )
-    backward_op = torch.library.custom_op(
-        f"masking_fast::{name}_backward",
-        backward,
-        mutates_args=(),
-        schema=f"(Tensor saved, Tensor upstream, bool[] wanted, {schema}, str backend) -> Tensor[]",
-    )
-    forward_op.register_fake(fake_forward)
-    backward_op.register_fake(fake_backward)
-    forward_op.register_autograd(differentiate, setup_context=setup_context)
+    forward_op = operators.define(name, f"({schema}, str backend) -> (Tensor, Tensor)", forward, fake_forward)
+    backward_schema = f"(Tensor saved, Tensor upstream, bool[] wanted, {schema}, str backend) -> Tensor[]"
+    backward_op = operators.define(f"{name}_backward", backward_schema, backward, fake_backward)
+    torch.library.register_autograd(forward_op, differentiate, setup_context=setup_context)
 
 
 for _kind in JOBS:

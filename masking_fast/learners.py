@@ -11,6 +11,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from masking_fast import operators
+
 
 class Learner(Protocol):
     def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -38,13 +40,15 @@ def learn(handle: Tensor, evidence: Tensor, backend: str) -> None:
         learner._learn(evidence, backend)
 
 
-@torch.library.custom_op("masking_fast::snapshot", mutates_args=())
-def snapshot(handle: Tensor, logits: Tensor, nnz: int) -> tuple[Tensor, Tensor]:
-    """A learner's snapshot on the device of `logits`, for compiled code."""
+def _snapshot(handle: Tensor, logits: Tensor, nnz: int) -> tuple[Tensor, Tensor]:
     theta, leak = _learners[int(handle)]._snapshot(logits.device)
     return theta.clone(), leak.clone()  # a graph may reuse the memory of what an operator returns
 
 
-@snapshot.register_fake
-def _(handle: Tensor, logits: Tensor, nnz: int) -> tuple[Tensor, Tensor]:
-    return logits.new_empty(nnz, dtype=torch.float32), logits.new_empty((), dtype=torch.float32)
+# A learner's snapshot on the device of `logits`, for compiled code.
+snapshot = operators.define(
+    "snapshot",
+    "(Tensor handle, Tensor logits, SymInt nnz) -> (Tensor, Tensor)",
+    _snapshot,
+    lambda handle, logits, nnz: tuple(logits.new_empty(shape, dtype=torch.float32) for shape in ([nnz], [])),
+)

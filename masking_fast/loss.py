@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from masking_fast import checks, learners
+from masking_fast import checks, learners, value_checks
 from masking_fast.backends import KERNELS, reference, rule
 from masking_fast.backends.jobs import Elbo
 from masking_fast.dispatch import run
@@ -117,7 +117,7 @@ class MaskingLoss(nn.Module):
         rows, label = checks.logit_rows(logits, layout.classes), checks.target_rows(target, logits, device)
         if label.is_floating_point():
             raise ValueError(f"target must hold class numbers for a posterior, got {target.dtype}")
-        label = checks.labels(label, layout.classes, self.ignore_index)
+        label = value_checks.labels(label, layout.classes, self.ignore_index)
         theta, leak = self.theta.to(device, copy=True), self.leak.to(device, copy=True)
         return checks.like_logits(
             reference.posterior(rows, label, theta, leak, layout, self.ignore_index), logits

@@ -77,7 +77,8 @@ class Mask:
             ids = np.array([numbers.setdefault(group, len(numbers)) for group in groups], dtype=np.int64)
         except TypeError as error:
             raise ValueError(f"group_of_each_class must hold one group for each class: {error}") from None
-        return cls(_pack_groups(ids), _names_for("group_of_each_class", len(ids), classes))
+        names = _names_for("group_of_each_class", len(ids), classes)
+        return cls(_pack_groups(ids), names)
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[Sequence[int | str]] | Tensor, classes: Classes) -> "Mask":
@@ -230,6 +231,8 @@ def _read_classes(classes: Any) -> tuple[int, tuple[str, ...] | None]:
 
 
 def _names_for(name: str, count: int, classes: Classes | None) -> tuple[str, ...] | None:
+    if count == 0:
+        raise ValueError(f"{name} has no classes")
     expected, names = _read_classes(count if classes is None else classes)
     if expected != count:
         raise ValueError(f"{name} has {count} classes, but classes has {expected}")

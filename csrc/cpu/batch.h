@@ -69,8 +69,8 @@ struct Saved {
 
 // One thread's sums over its rows.
 struct Sums {
-  Total loss, mass;        // forward
-  Total leak, structure;   // backward: the gradients in the leak and in K
+  Total loss, mass;       // forward
+  Total leak, structure;  // backward: the gradients in the leak and in K
   Total evidence[kEvidenceTotals];
 };
 

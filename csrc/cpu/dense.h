@@ -29,7 +29,7 @@ class TileDraws {
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!rows.live(lane)) continue;
       double sum = 0;
-      chunk_.each(rows.first + lane, {0, support_.nnz}, [&] {
+      chunk_.each<true>(rows.first + lane, {0, support_.nnz}, [&] {
         const int32_t* place = support_.place + chunk_.cells.begin;
         for (int64_t i = 0; i < chunk_.cells.size(); ++i) log_s_[place[i]].v[lane] = chunk_.log_s[i];
         sum += chunk_.structure(term);
@@ -46,7 +46,7 @@ class TileDraws {
         clear(gradient, row, support_.nnz);
         continue;
       }
-      chunk_.each(row, {0, support_.nnz}, [&] {
+      chunk_.each<false>(row, {0, support_.nnz}, [&] {
         const int32_t* place = support_.place + chunk_.cells.begin;
         for (int64_t i = 0; i < chunk_.cells.size(); ++i) chunk_.work[i] = tallies_[place[i]].v[lane];
         chunk_.add_structure_gradient(term, scale.v[lane] * term.weight);
@@ -123,7 +123,8 @@ class Dense {
   Team team_;
   int parts_;
 
-  // Calls body(tile, targets, K of the rows, the thread's tallies, its sums), which returns the gradient in K.
+  // Calls body(tile, targets, K of the rows, the thread's tallies, its sums), which returns the gradient in
+  // K.
   template <class Body>
   std::vector<Sums> each_dense_tile(const Gradients* out, Tallies* tallies, Body body) {
     bool per_sample = model_.transition.per_sample;
@@ -135,7 +136,8 @@ class Dense {
         DenseTile<decltype(cells)> tile(model_, cells, out != nullptr);
         each_tile(share(model_.rows, part, parts_), [&](int64_t first, int size) {
           TileTargets targets(elbo_.target, support_.classes, first, size);
-          Vec structure = draws ? draws->load_rows(targets.rows, out ? StructureTerm{} : elbo_.structure) : 0.f;
+          Vec structure =
+              draws ? draws->load_rows(targets.rows, out ? StructureTerm{} : elbo_.structure) : 0.f;
           tile.load_rows(targets.rows);
           Vec scale = body(tile, targets, structure, tally, sums[part]);
           if (draws && tallied) draws->write_gradient(out->theta, targets.rows, elbo_.structure, scale);
@@ -177,9 +179,11 @@ class Dense {
         log_s_(saved.log_s),
         s_(model_.transition.per_sample ? 0 : support_.nnz),
         team_(team),
-        parts_(team.parts(model_.rows * (6 * support_.classes + support_.nnz), (model_.rows + kLanes - 1) / kLanes)) {
+        parts_(team.parts(model_.rows * (6 * support_.classes + support_.nnz),
+                          (model_.rows + kLanes - 1) / kLanes)) {
     if (model_.transition.per_sample) return;
-    each_vector(support_.nnz, [&](int64_t i, auto n) MF_LAMBDA { store(s_ + i, exp(load(log_s_ + i, n)), n); });
+    each_vector(support_.nnz,
+                [&](int64_t i, auto n) MF_LAMBDA { store(s_ + i, exp(load(log_s_ + i, n)), n); });
   }
 
   void product_forward(const Matrix& out) {
@@ -194,54 +198,57 @@ class Dense {
   }
 
   std::vector<Sums> product_backward(const Matrix& upstream, const Gradients& out, Tallies& tallies) {
-    return each_dense_tile(&out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float*, Sums& sums) {
-      differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
-        Vec square[kLanes];
-        read_square(upstream, targets.rows, begin, width, square);
-        for (int i = 0; i < width; ++i) take(begin + i, square[i]);
-      });
-      return Vec(0.f);
-    });
+    return each_dense_tile(
+        &out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float*, Sums& sums) {
+          differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
+            Vec square[kLanes];
+            read_square(upstream, targets.rows, begin, width, square);
+            for (int i = 0; i < width; ++i) take(begin + i, square[i]);
+          });
+          return Vec(0.f);
+        });
   }
 
   std::vector<Sums> loss_forward(Losses losses, float shared_structure) {
-    return each_dense_tile(nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec structure, float*, Sums& sums) {
-      Total total;
-      each_square(support_.classes, [&](int64_t begin, int width) {
-        Vec given[kLanes], sum = 0.f;
-        targets.read(begin, width, given);
-        for (int i = 0; i < width; ++i)
-          sum += weighted(targets.coefficient(begin + i, given[i]), tile.log_likelihood(begin + i));
-        total += sum;
-      });
-      Vec live = targets.per_row([](int64_t) { return 1.f; });
-      losses.add(targets.rows.first, targets.rows.size, weighted(live, total.lanes()), targets.mass,
-                 structure + shared_structure, sums);
-      return Vec(0.f);
-    });
+    return each_dense_tile(
+        nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec structure, float*, Sums& sums) {
+          Total total;
+          each_square(support_.classes, [&](int64_t begin, int width) {
+            Vec given[kLanes], sum = 0.f;
+            targets.read(begin, width, given);
+            for (int i = 0; i < width; ++i)
+              sum += weighted(targets.coefficient(begin + i, given[i]), tile.log_likelihood(begin + i));
+            total += sum;
+          });
+          Vec live = targets.per_row([](int64_t) { return 1.f; });
+          losses.add(targets.rows.first, targets.rows.size, weighted(live, total.lanes()), targets.mass,
+                     structure + shared_structure, sums);
+          return Vec(0.f);
+        });
   }
 
   std::vector<Sums> loss_backward(Upstream upstream, const Gradients& out, Tallies& tallies) {
     float keep = 1.f - elbo_.target.smoothing;
-    return each_dense_tile(&out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float* tally, Sums& sums) {
-      Vec scale = targets.per_row([&](int64_t row) { return upstream[row]; });
-      Vec unit = out.evidence ? targets.inverse_sum() : 0.f;
-      differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
-        Vec given[kLanes];
-        targets.read(begin, width, given);
-        for (int i = 0; i < width; ++i) {
-          Vec log_likelihood = take(begin + i, -scale * targets.coefficient(begin + i, given[i]));
-          if (out.evidence && any(0.f < given[i]))
-            tile.vote(begin + i, weighted(unit, max(given[i], 0.f)), log_likelihood, tally, sums);
-          if (out.target)
-            given[i] = select(log_likelihood == -kInfinity, 0.f,
-                              -scale * (keep * targets.class_weight(begin + i)) * log_likelihood);
-        }
-        if (out.target) write_square(out.target, targets.rows, begin, width, given);
-      });
-      sums.structure += scale * targets.mass;
-      return scale * targets.mass;
-    });
+    return each_dense_tile(
+        &out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float* tally, Sums& sums) {
+          Vec scale = targets.per_row([&](int64_t row) { return upstream[row]; });
+          Vec unit = out.evidence ? targets.inverse_sum() : 0.f;
+          differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
+            Vec given[kLanes];
+            targets.read(begin, width, given);
+            for (int i = 0; i < width; ++i) {
+              Vec log_likelihood = take(begin + i, -scale * targets.coefficient(begin + i, given[i]));
+              if (out.evidence && any(0.f < given[i]))
+                tile.vote(begin + i, weighted(unit, max(given[i], 0.f)), log_likelihood, tally, sums);
+              if (out.target)
+                given[i] = select(log_likelihood == -kInfinity, 0.f,
+                                  -scale * (keep * targets.class_weight(begin + i)) * log_likelihood);
+            }
+            if (out.target) write_square(out.target, targets.rows, begin, width, given);
+          });
+          sums.structure += scale * targets.mass;
+          return scale * targets.mass;
+        });
   }
 };
 

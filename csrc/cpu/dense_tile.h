@@ -23,7 +23,8 @@ inline void read_square(const Matrix& matrix, Rows rows, int64_t begin, int widt
   Vec square[kLanes];
   with_type(matrix.dtype, [&](auto t) MF_LAMBDA {
     for (int lane = 0; lane < kLanes; ++lane)
-      square[lane] = rows.live(lane) ? load(row_of<decltype(t)>(matrix, rows.first + lane) + begin, width) : 0.f;
+      square[lane] =
+          rows.live(lane) ? load(row_of<decltype(t)>(matrix, rows.first + lane) + begin, width) : 0.f;
   });
   transpose(square);
   std::copy_n(square, kLanes, out);
@@ -35,7 +36,8 @@ inline void write_square(const Matrix& matrix, Rows rows, int64_t begin, int wid
   transpose(square);
   with_type(matrix.dtype, [&](auto t) MF_LAMBDA {
     for (int lane = 0; lane < rows.size; ++lane)
-      store(row_of<decltype(t)>(matrix, rows.first + lane) + begin, rows.live(lane) ? square[lane] : 0.f, width);
+      store(row_of<decltype(t)>(matrix, rows.first + lane) + begin, rows.live(lane) ? square[lane] : 0.f,
+            width);
   });
 }
 
@@ -97,8 +99,12 @@ class DenseTile {
   }
 
   MF_INLINE Vec emitted(int64_t place) const { return cells_.s(place) * softmax_[support_.source[place]]; }
-  MF_INLINE Vec log_emitted(int64_t place) const { return shifted_[support_.source[place]] + cells_.log_s(place); }
-  MF_INLINE bool underflows(Vec emitted) const { return any(leak_.keep * emitted + leak_.floor < kLinearLimit); }
+  MF_INLINE Vec log_emitted(int64_t place) const {
+    return shifted_[support_.source[place]] + cells_.log_s(place);
+  }
+  MF_INLINE bool underflows(Vec emitted) const {
+    return any(leak_.keep * emitted + leak_.floor < kLinearLimit);
+  }
 
   LogSum<Vec> log_column(int64_t label) const {
     LogSum<Vec> column;
@@ -111,7 +117,8 @@ class DenseTile {
   // Gives each source of a label its `part` of the posterior.
   template <class Part>
   MF_INLINE void distribute(int64_t label, Part part) {
-    for (int64_t place = support_.column_start[label], end = support_.column_start[label + 1]; place < end; ++place) {
+    for (int64_t place = support_.column_start[label], end = support_.column_start[label + 1]; place < end;
+         ++place) {
       Vec x = part(place);
       posterior_[support_.source[place]] += x;
       cells_.tally(place, x);
@@ -152,7 +159,8 @@ class DenseTile {
 
   MF_INLINE Vec log_likelihood(int64_t label) const {
     Vec all = over_column(label, [&](int64_t place) MF_LAMBDA { return emitted(place); });
-    return underflows(all) ? likelihood({0.f, sum_}, log_column(label), leak_).log : likelihood(all, leak_).log;
+    return underflows(all) ? likelihood({0.f, sum_}, log_column(label), leak_).log
+                           : likelihood(all, leak_).log;
   }
 
   // Takes `slope * ln P(label)` back to the posterior and the tallies.
@@ -181,7 +189,8 @@ class DenseTile {
 
   // Counts the votes of rows that give `label` this weight.
   void vote(int64_t label, Vec weight, Vec log_likelihood, float* tallies, Sums& sums) const {
-    auto raw = [&](int64_t place) MF_LAMBDA { return raw_vote(shifted_[support_.source[place]], cells_.log_s(place)); };
+    auto raw = [&](int64_t place)
+                   MF_LAMBDA { return raw_vote(shifted_[support_.source[place]], cells_.log_s(place)); };
     weight = select(abs(log_likelihood) < kInfinity, weight, 0.f);
     Vec scale = count_ballot(ballot(sum_, sharp_sum_, over_column(label, raw), leak_), weight, sums);
     for (int64_t place = support_.column_start[label]; place < support_.column_start[label + 1]; ++place)

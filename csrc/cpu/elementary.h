@@ -9,8 +9,8 @@ constexpr float kLog2e = 1.44269504f, kLn2 = 0.693147181f;
 
 // 2^f on [0, 1]: the minimax polynomial of degree 5 that is exactly 1 at 0. Relative error 9e-8.
 MF_INLINE Vec exp2_fraction(Vec f) {
-  return 1.f +
-         f * (0.693151312f + f * (0.24016445f + f * (0.0557999134f + f * (0.00901702996f + f * 0.00186713021f))));
+  return 1.f + f * (0.693151312f +
+                    f * (0.24016445f + f * (0.0557999134f + f * (0.00901702996f + f * 0.00186713021f))));
 }
 
 MF_INLINE Vec exp(Vec x) {

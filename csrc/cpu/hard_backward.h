@@ -95,8 +95,9 @@ class HardBackward {
       T* gradient = row_of<T>(out_.logits, row) + begin;
       int32_t label = label_of(elbo_.target, row, classes);
       if (label == kSkipped) std::fill_n(gradient, size, T{});
-      else write_softmax(row_of<T>(model_.logits, row) + begin, gradient, size, saved_[Saved::kShift][row],
-                         scale_of(row, label) * saved_[Saved::kSoftmaxScale][row]);
+      else
+        write_softmax(row_of<T>(model_.logits, row) + begin, gradient, size, saved_[Saved::kShift][row],
+                      scale_of(row, label) * saved_[Saved::kSoftmaxScale][row]);
     }
   }
 
@@ -119,7 +120,8 @@ class HardBackward {
       if (draws) column.tally = draws->tallies + lane * support_.widest_column;
       else if (tally) column.tally = tally + (column.source - support_.source);
       scale[lane] = scale_of(row, tile.label[lane]);
-      for (int field = 0; field < Saved::kFields; ++field) fields[field][lane] = saved_[Saved::Field(field)][row];
+      for (int field = 0; field < Saved::kFields; ++field)
+        fields[field][lane] = saved_[Saved::Field(field)][row];
       Slopes own = slopes([&](int field) { return Vec(fields[field][lane]); }, scale[lane]);
 
       bool is_short = column.size <= kShortColumn;
@@ -129,7 +131,8 @@ class HardBackward {
       if (!is_short) long_column_gradient<kTally>(logits, gradient, column, own);
     }
 
-    short_columns.template differentiate<kTally>(slopes([&](int field) { return load(fields[field]); }, load(scale)));
+    short_columns.template differentiate<kTally>(
+        slopes([&](int field) { return load(fields[field]); }, load(scale)));
     for (int lane = 0; lane < tile.size; ++lane) {
       if (columns[lane].size <= kShortColumn)
         short_columns.template scatter<kTally>(lane, gradient_of(tile.row[lane]), columns[lane]);
@@ -141,9 +144,10 @@ class HardBackward {
 
   // The gradient in a row's own theta, from that in ln s over its label's column.
   void draw(int64_t row, int32_t label, float scale, const float* tally, Chunk& chunk) const {
-    chunk.each(row, {0, support_.nnz}, [&] {
+    chunk.each<false>(row, {0, support_.nnz}, [&] {
       chunk.flat([&](int64_t i) MF_LAMBDA { store(chunk.work + i, 0.f); });
-      each_cell_in_chunk(support_, label, chunk, [&](int64_t i, int64_t cell) { chunk.work[cell] = tally[i]; });
+      each_cell_in_chunk(support_, label, chunk,
+                         [&](int64_t i, int64_t cell) { chunk.work[cell] = tally[i]; });
       chunk.add_structure_gradient(elbo_.structure, scale * elbo_.structure.weight);
       chunk.write_gradient(out_.theta, row);
     });

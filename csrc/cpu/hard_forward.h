@@ -100,8 +100,9 @@ class HardForward {
   float draw(int64_t row, int32_t label, Chunk& chunk) const {
     float* log_s = saved_.log_s + row * support_.widest_column;
     double structure = 0;
-    chunk.each(row, {0, support_.nnz}, [&] {
-      each_cell_in_chunk(support_, label, chunk, [&](int64_t i, int64_t cell) { log_s[i] = chunk.log_s[cell]; });
+    chunk.each<true>(row, {0, support_.nnz}, [&] {
+      each_cell_in_chunk(support_, label, chunk,
+                         [&](int64_t i, int64_t cell) { log_s[i] = chunk.log_s[cell]; });
       structure += chunk.structure(elbo_.structure);
     });
     return float(structure);
@@ -130,7 +131,9 @@ class HardForward {
       if (column.size == 0) continue;
       if (!short_rows) take_lane(row, lane, long_row(first_row + lane));
       if (column.size <= kShortColumn) short_columns.gather(lane, logits[lane], column);
-      else take_lane(long_columns, lane, long_column_sums<kLearns>(logits[lane], column, row.plain.shift.v[lane]));
+      else
+        take_lane(long_columns, lane,
+                  long_column_sums<kLearns>(logits[lane], column, row.plain.shift.v[lane]));
     }
     ExpSums column = short_columns.template sums<kLearns>(row.plain.shift);
     // In each lane one of the two is empty.
@@ -141,9 +144,8 @@ class HardForward {
     losses_.add(first_row, rows, weighted(load(mass), l.log), load(mass),
                 chunk ? load(structures) : Vec(shared_structure_), sums);
 
-    auto save = [&](Saved::Field field, Vec x) MF_LAMBDA {
-      store(saved_[field] + first_row, select(load(live) == 0.f, 0.f, x), rows);
-    };
+    auto save = [&](Saved::Field field, Vec x)
+                    MF_LAMBDA { store(saved_[field] + first_row, select(load(live) == 0.f, 0.f, x), rows); };
     save(Saved::kShift, row.plain.shift);
     save(Saved::kSoftmaxScale, l.kept / row.plain.sum);
     save(Saved::kColumnShift, column.plain.shift);

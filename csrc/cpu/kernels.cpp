@@ -44,7 +44,7 @@ void finish(Team team, const Elbo& elbo, const std::vector<Sums>& sums, const Ta
     });
   } else if (out.theta && !transition.per_sample) {
     float scale = elbo.structure.weight * float(total(sums, [](const Sums& part) { return part.structure; }));
-    each_chunk(team, transition, 1, [&](Chunk& chunk, int64_t, int) {
+    each_chunk<false>(team, transition, 1, [&](Chunk& chunk, int64_t, int) {
       tallies.collect(chunk.cells, chunk.work);
       chunk.add_structure_gradient(elbo.structure, scale);
       chunk.write_gradient(out.theta, 0);
@@ -67,16 +67,19 @@ void elbo_forward(int threads, const Elbo& elbo, float* losses, float* buffer) {
     std::fill_n(saved.fields, Saved::kFields * saved.rows, 0.f);
     sums = Dense(team, elbo, saved).loss_forward({elbo, losses}, structure);
   }
-  double denominator = elbo.reduction == Reduction::kMean ? total(sums, [](const Sums& part) { return part.mass; }) : 1;
+  double denominator =
+      elbo.reduction == Reduction::kMean ? total(sums, [](const Sums& part) { return part.mass; }) : 1;
   *saved.denominator = float(denominator);
   if (elbo.reduction != Reduction::kNone)
     *losses = float(total(sums, [](const Sums& part) { return part.loss; }) / denominator);
 }
 
-void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& gradient, const Gradients& out) {
+void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& gradient,
+                   const Gradients& out) {
   Team team{threads};
   Saved saved(buffer, elbo.model);
-  Upstream upstream{static_cast<const float*>(gradient.data), gradient.stride, elbo.sign / *saved.denominator};
+  Upstream upstream{static_cast<const float*>(gradient.data), gradient.stride,
+                    elbo.sign / *saved.denominator};
   Tallies tallies(elbo.model.transition.support);
   float* evidence_totals = out.evidence ? out.evidence + elbo.model.transition.support.nnz : nullptr;
   std::vector<Sums> sums;
@@ -103,17 +106,19 @@ void product_forward(int threads, const Model& model, const Matrix& out, float* 
   Dense({threads}, elbo, saved).product_forward(out);
 }
 
-void product_backward(int threads, const Model& model, float* buffer, const Matrix& upstream, const Gradients& out) {
+void product_backward(int threads, const Model& model, float* buffer, const Matrix& upstream,
+                      const Gradients& out) {
   Elbo elbo{};
   elbo.model = model;
   Tallies tallies(model.transition.support);
-  std::vector<Sums> sums = Dense({threads}, elbo, Saved(buffer, model)).product_backward(upstream, out, tallies);
+  std::vector<Sums> sums =
+      Dense({threads}, elbo, Saved(buffer, model)).product_backward(upstream, out, tallies);
   finish({threads}, elbo, sums, tallies, out);
 }
 
 void structure(int threads, const Transition& transition, int64_t draws, Tempering tempering,
                const Matrix& upstream, const Matrix& out) {
-  each_chunk({threads}, transition, draws, [&](Chunk& chunk, int64_t draw, int) {
+  each_chunk<false>({threads}, transition, draws, [&](Chunk& chunk, int64_t draw, int) {
     if (upstream) read(upstream, draw, chunk.cells.begin, chunk.cells.size(), chunk.work);
     chunk.flat([&](int64_t i) MF_LAMBDA {
       Vec s = load(chunk.s + i);
@@ -138,8 +143,10 @@ void sigmoid(int threads, const Matrix& s, int64_t size, Tempering tempering, co
       T* to = row_of<T>(out, 0) + mine.begin;
       each_vector(mine.size(), [=](int64_t i, auto n) MF_LAMBDA {
         Vec x = load(from + i, n);
-        store(to + i, gradient ? load(gradient + i, n) * tempered_sigmoid_slope(x, tempering)
-                               : mf::tempered_sigmoid(x, tempering), n);
+        store(to + i,
+              gradient ? load(gradient + i, n) * tempered_sigmoid_slope(x, tempering)
+                       : mf::tempered_sigmoid(x, tempering),
+              n);
       });
     });
   });
@@ -147,6 +154,7 @@ void sigmoid(int threads, const Matrix& s, int64_t size, Tempering tempering, co
 
 }  // namespace
 
-const CpuKernels kKernels = {elbo_forward, elbo_backward, product_forward, product_backward, structure, sigmoid};
+const CpuKernels kKernels = {elbo_forward,     elbo_backward, product_forward,
+                             product_backward, structure,     sigmoid};
 
 }  // namespace mf::MF_ISA

@@ -21,8 +21,14 @@ struct CpuKernels {
                            const Matrix& out);
 };
 
-namespace portable { extern const CpuKernels kKernels; }
-namespace avx2 { extern const CpuKernels kKernels; }
-namespace avx512 { extern const CpuKernels kKernels; }
+namespace portable {
+extern const CpuKernels kKernels;
+}
+namespace avx2 {
+extern const CpuKernels kKernels;
+}
+namespace avx512 {
+extern const CpuKernels kKernels;
+}
 
 }  // namespace mf

@@ -50,6 +50,13 @@ struct Codec<Bfloat16> {
   using Bits = Halves;
   static MF_INLINE Vec decode(Bits bits) { return (Floats)(widen(bits) << 16); }
   static MF_INLINE Bits encode(Vec x) {
+#if defined(MF_AVX512)
+    if (__builtin_expect(__builtin_cpu_supports("avx512bf16"), 1)) {  // not worth a fourth build
+      Bits rounded;
+      asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x.v));
+      return rounded;
+    }
+#endif
     Words bits = (Words)select(x == x, x, NAN).v;  // rounding could carry another NaN into zero
     return narrow((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
   }
@@ -101,6 +108,12 @@ template <class T>
 MF_INLINE void store(T* to, Vec x, Whole = {}) {
   auto bits = Codec<T>::encode(x);
   std::memcpy(to, &bits, sizeof bits);
+}
+
+// A memcpy could write to anything, so the compiler would read every pointer and size again after it.
+MF_INLINE void store(float* to, Vec x, Whole = {}) {
+  typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = x.v;
 }
 
 #if defined(MF_AVX2)
@@ -192,7 +205,8 @@ inline void write(const Matrix& matrix, int64_t row, int64_t begin, int64_t size
 }
 
 inline void clear(const Matrix& matrix, int64_t row, int64_t size) {
-  if (matrix) with_type(matrix.dtype, [&](auto t) { std::fill_n(row_of<decltype(t)>(matrix, row), size, t); });
+  if (matrix)
+    with_type(matrix.dtype, [&](auto t) { std::fill_n(row_of<decltype(t)>(matrix, row), size, t); });
 }
 
 }  // namespace mf::MF_ISA

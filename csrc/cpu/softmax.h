@@ -30,9 +30,8 @@ MF_INLINE Vec lane_max(const T* logits, int64_t size) {
     a = max(a, max(load(logits + i), load(logits + i + kLanes)));
     b = max(b, max(load(logits + i + 2 * kLanes), load(logits + i + 3 * kLanes)));
   }
-  each_vector(size - i, [&](int64_t j, auto n) MF_LAMBDA {
-    a = max(a, padded(load(logits + i + j, n), n, kLowest));
-  });
+  each_vector(size - i,
+              [&](int64_t j, auto n) MF_LAMBDA { a = max(a, padded(load(logits + i + j, n), n, kLowest)); });
   return max(max(a, b), kLowest);
 }
 
@@ -97,9 +96,8 @@ MF_INLINE ExpSums short_row_sums(const T* const* rows, int64_t size) {
 // out = scale * exp(logits - shift)
 template <class T>
 MF_INLINE void write_softmax(const T* logits, T* out, int64_t size, Vec shift, Vec scale) {
-  each_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
-    store(out + i, scale * exp(load(logits + i, n) - shift), n);
-  });
+  each_vector(size, [&](int64_t i, auto n)
+                        MF_LAMBDA { store(out + i, scale * exp(load(logits + i, n) - shift), n); });
 }
 
 }  // namespace mf::MF_ISA

@@ -28,6 +28,7 @@ inline Range share_cells(const Support& support, int part, int parts) {
 // One thread's view of a chunk. Its arrays are padded, so whole vectors may be read and written.
 class Chunk {
   static constexpr int64_t kCells = 1024;
+  static constexpr float kNarrowSpan = 16.f;
   static constexpr int kPad = 32, kArrays = 5;
   static constexpr int kWindow = kLanes / 2;  // up to this row width, comparing neighbours is faster
 
@@ -51,12 +52,12 @@ class Chunk {
     for (int i = 0; i < kArrays; ++i) *arrays[i] = arrays_ + kPad + i * pitch_;
   }
 
-  // Calls body() with `s` and `log_s` set, for each chunk of `range` in one draw of theta.
-  template <class Body>
+  // Calls body() with `s` set, and `log_s` if kLogs, for each chunk of `range` in one draw of theta.
+  template <bool kLogs, class Body>
   void each(int64_t draw, Range range, Body body) {
     for (int64_t begin = range.begin; begin < range.end; begin = cells.end) {
       move_to(begin, range.end);
-      normalise(draw);
+      normalise<kLogs>(draw);
       body();
     }
   }
@@ -68,7 +69,7 @@ class Chunk {
   }
 
   // The chunk's part of K.
-  double structure(const StructureTerm& term) const {
+  double structure(StructureTerm term) const {
     if (term.weight == 0) return 0;
     Total sum;
     each_vector(cells.size(), [&](int64_t i, auto n) MF_LAMBDA {
@@ -78,7 +79,7 @@ class Chunk {
   }
 
   // Adds the gradient of `scale * K` in ln s to `work`.
-  void add_structure_gradient(const StructureTerm& term, float scale) {
+  void add_structure_gradient(StructureTerm term, float scale) {
     if (term.weight == 0) return;
     scale /= support_.classes;
     flat([&](int64_t i) MF_LAMBDA {
@@ -108,15 +109,31 @@ class Chunk {
     // Rows count from 1, so the zeros on either side belong to none.
     const int32_t* row = support_.row_of + begin;
     int32_t before = row[0] - 1;
-    for (int64_t i = 0; i < end - begin; ++i) row_[i] = float(row[i] - before);
+    each_vector(end - begin, [&](int64_t i, auto n) MF_LAMBDA {
+      Ints rows{};
+      std::memcpy(&rows, row + i, n * sizeof *row);
+      store(row_ + i, __builtin_convertvector(rows - before, Floats));
+    });
     std::fill_n(row_ + (end - begin), kPad, 0.f);
   }
 
+  template <bool kLogs>
   void normalise(int64_t draw) {
-    read(transition_.theta, draw, cells.begin, cells.size(), log_s);
-    spread<Max>(log_s);
+    Vec high = -kInfinity, minus_low = -kInfinity;
+    with_type(transition_.theta.dtype, [&](auto t) MF_LAMBDA {
+      const auto* theta = row_of<decltype(t)>(transition_.theta, draw) + cells.begin;
+      each_vector(cells.size(), [&](int64_t i, auto n) MF_LAMBDA {
+        Vec x = load(theta + i, n);
+        store(log_s + i, x);
+        high = max(padded(x, n, -kInfinity), high), minus_low = max(padded(-x, n, -kInfinity), minus_low);
+      });
+    });
+    // Where theta spans little, one shift serves every row and costs them no precision to speak of.
+    high = across<Max>(high);
+    bool one_shift = any(high + across<Max>(minus_low) < kNarrowSpan);
+    if (!one_shift) spread<Max>(log_s);
     flat([&](int64_t i) MF_LAMBDA {
-      Vec shifted = load(log_s + i) - load(reduced_ + i);
+      Vec shifted = load(log_s + i) - (one_shift ? high : load(reduced_ + i));
       store(log_s + i, shifted);
       store(s + i, exp(shifted));
     });
@@ -124,7 +141,7 @@ class Chunk {
     flat([&](int64_t i) MF_LAMBDA {
       Vec sum = load(reduced_ + i);
       store(s + i, load(s + i) / sum);
-      store(log_s + i, load(log_s + i) - log(sum));
+      if constexpr (kLogs) store(log_s + i, load(log_s + i) - log(sum));
     });
   }
 
@@ -172,7 +189,7 @@ class Chunk {
 };
 
 // Calls body(chunk, draw, part) for every chunk of every draw, in parallel.
-template <class Body>
+template <bool kLogs, class Body>
 void each_chunk(Team team, const Transition& transition, int64_t draws, Body body) {
   const Support& support = transition.support;
   int parts = team.parts(draws * support.nnz * kCellWork);
@@ -182,7 +199,7 @@ void each_chunk(Team team, const Transition& transition, int64_t draws, Body bod
     Range mine = by_draw ? share(draws, part, parts) : Range{0, draws};
     Range cells = by_draw ? Range{0, support.nnz} : share_cells(support, part, parts);
     for (int64_t draw = mine.begin; draw < mine.end; ++draw)
-      chunk.each(draw, cells, [&] { body(chunk, draw, part); });
+      chunk.each<kLogs>(draw, cells, [&] { body(chunk, draw, part); });
   });
 }
 
@@ -190,8 +207,9 @@ void each_chunk(Team team, const Transition& transition, int64_t draws, Body bod
 inline float prepare_columns(Team team, const Transition& transition, const StructureTerm& term,
                              float* log_s) {
   std::vector<double> structure(team.threads);
-  each_chunk(team, transition, 1, [&](Chunk& chunk, int64_t, int part) {
+  each_chunk<true>(team, transition, 1, [&](Chunk& chunk, int64_t, int part) {
     const int32_t* place = transition.support.place + chunk.cells.begin;
+#pragma GCC unroll 4
     for (int64_t i = 0, size = chunk.cells.size(); i < size; ++i) log_s[place[i]] = chunk.log_s[i];
     structure[part] += chunk.structure(term);
   });
@@ -220,9 +238,13 @@ class Tallies {
   // The sum of the copies, for `cells` in the order of theta.
   void collect(Range cells, float* __restrict sums) const {
     const int32_t* place = support_.place + cells.begin;
-    for (size_t copy = 0; copy < copies_.size(); ++copy) {
+    const float* first = copies_[0];
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < cells.size(); ++i) sums[i] = first[place[i]];
+    for (size_t copy = 1; copy < copies_.size(); ++copy) {
       const float* tally = copies_[copy];
-      for (int64_t i = 0; i < cells.size(); ++i) sums[i] = copy ? sums[i] + tally[place[i]] : tally[place[i]];
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < cells.size(); ++i) sums[i] += tally[place[i]];
     }
   }
 };

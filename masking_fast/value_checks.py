@@ -1,0 +1,59 @@
+"""The checks that read a tensor's values, which kernels make as they go and the reference needs made for it.
+
+Each is an operator, so that compiled code runs it on real values. Its result is used, so it is kept.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from masking_fast import checks, operators
+from masking_fast.backends.jobs import Call, Elbo, Product
+
+
+def checked(call: Call) -> Call:
+    fields: dict[str, Any] = {}
+    if isinstance(call, Elbo) and call.target.dim() == 1:
+        fields["target"] = labels(call.target, call.layout.classes, call.ignore_index)
+    if isinstance(call, Elbo | Product) and call.leak is not None and _readable():
+        fields["leak"] = call.leak + _check_leak(call.leak.detach())
+    return call._replace(**fields)
+
+
+def labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    return _check_labels(target, classes, ignore_index) if _readable() else target
+
+
+def _readable() -> bool:
+    """Under torch.func values cannot be read; a stray label then fails where it is used as an index."""
+    return not torch._C._are_functorch_transforms_active()
+
+
+def _labels_in_range(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    stray = (target < 0) | (target >= classes)
+    if ignore_index is not None:
+        stray &= target != ignore_index
+    if not target.is_cpu:
+        torch._assert_async(~stray.any(), "target is out of range")
+    elif stray.any():
+        raise IndexError(f"target {int(target[stray][0])} is out of range for {classes} classes")
+    return target.clone()
+
+
+def _zero_if_in_range(leak: Tensor) -> Tensor:
+    if leak.is_cpu:
+        checks.fraction("leak", leak.item())
+    else:
+        torch._assert_async((leak >= 0) & (leak <= 1), "leak must be between 0 and 1")
+    return torch.zeros_like(leak)
+
+
+def _like(tensor: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(tensor)
+
+
+_check_labels = operators.define(
+    "check_labels", "(Tensor target, SymInt classes, SymInt? ignore_index) -> Tensor", _labels_in_range, _like
+)
+_check_leak = operators.define("check_leak", "(Tensor leak) -> Tensor", _zero_if_in_range, _like)

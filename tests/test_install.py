@@ -1,0 +1,77 @@
+"""Installs into a folder outside the checkout, with the build tools of this environment and no network."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAM = """
+import json, torch, masking_fast as mf
+from masking_fast import backends
+criterion = mf.MaskingLoss(mf.Mask.identity(4), learn=False)
+losses = [criterion(torch.zeros(3, 4), torch.arange(3)).item() for _ in range(2)]
+print(json.dumps({"file": mf.__file__, "losses": losses, "backend": backends.choose(torch.zeros(1))}))
+"""
+
+
+def python(*arguments, cwd, check=True, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def install(source, folder, **options):
+    flags = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
+    return python("-m", "pip", "install", *flags, "--target", folder, source, cwd=folder.parent, **options)
+
+
+def use(folder):
+    # With no site, the editable install cannot lend its kernels to this one.
+    libraries = [path for path in sys.path if path.endswith("-packages")]
+    done = python("-S", "-c", PROGRAM, cwd=folder, PYTHONPATH=os.pathsep.join(libraries))
+    result = json.loads(done.stdout)
+    assert Path(result["file"]).resolve().is_relative_to(folder.resolve())
+    assert result["losses"] == pytest.approx([1.386294] * 2)
+    return result["backend"], done.stderr
+
+
+@pytest.fixture
+def clone(tmp_path):
+    folder = tmp_path / "a clone"
+    for name in ("masking_fast", "csrc"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def test_a_wheel_built_from_the_sdist_runs_the_kernels(clone, tmp_path):
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", cwd=clone)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    install(wheel, tmp_path / "site")
+    backend, said = use(tmp_path / "site")
+    assert backend == "cpu"
+    assert "reference back end" not in said
+
+
+def test_a_git_url_installs_with_no_compiler_and_says_so_once(clone, tmp_path):
+    git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    install(f"git+{clone.as_uri()}", tmp_path / "site", CXX="no-such-compiler")
+    backend, said = use(tmp_path / "site")
+    assert backend == "reference"
+    assert said.count("install a C++ compiler") == 1
+
+
+def test_a_compiler_that_fails_stops_the_install(clone, tmp_path):
+    done = install(clone, tmp_path / "site", check=False, CXXFLAGS="--no-such-flag")
+    assert done.returncode != 0
+    assert "no-such-flag" in done.stdout + done.stderr
+    assert not (tmp_path / "site" / "masking_fast").exists()
