@@ -71,9 +71,9 @@ def train(
         float | None,
         typer.Option("--learning-rate", "--lr", help="Peak learning rate.", show_default="from the model"),
     ] = None,
-    flip: Annotated[
-        bool, typer.Option(help="Mirror half of the training images. Turn it off for digits and text.")
-    ] = Settings.flip,
+    no_flip: Annotated[
+        bool, typer.Option("--no-flip", help="Never mirror images: for digits and text.")
+    ] = not Settings.flip,
     seed: Annotated[int, typer.Option(help="Fixes the noise, weights and batches.")] = Settings.seed,
 ) -> None:
     """Train an image classifier on class folders, and learn how their labels flip."""
@@ -88,7 +88,7 @@ def train(
             epochs=epochs,
             batch_size=batch_size,
             learning_rate=learning_rate,
-            flip=flip,
+            flip=not no_flip,
             seed=seed,
         )
         from masking_fast.train.run import run_training

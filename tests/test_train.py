@@ -102,7 +102,7 @@ def test_a_new_method_is_one_new_file(tmp_path, monkeypatch):
         (500, {}, ("resnet18", 224, 32, "adamw", 1e-3)),
         (500, {"image_size": 48}, ("small-cnn", 48, 128, "sgd", 0.1)),
         (32, {"model": "resnet50"}, ("resnet50", 32, 128, "adamw", 1e-3)),
-        (32, {"pretrained": True}, ("resnet18", 224, 32, "adamw", 1e-4)),
+        (32, {"pretrained": True}, ("resnet18", 224, 32, "adamw", 3e-4)),
         (32, {"model": "vit_tiny_patch16_224"}, ("vit_tiny_patch16_224", 224, 32, "adamw", 1e-3)),
         (32, {"batch_size": 7, "learning_rate": 0.5}, ("small-cnn", 32, 7, "sgd", 0.5)),
     ],
@@ -111,6 +111,17 @@ def test_the_recipe_follows_data_and_model(side, settings, expected):
     recipe = choose_recipe(colours(count=5000, side=side), Settings(**settings))
     chosen = (recipe.model, recipe.image_size, recipe.batch_size, recipe.optimizer, recipe.learning_rate)
     assert chosen == expected
+
+
+@pytest.mark.parametrize(("pretrained", "head_rate"), [(False, 1), (True, 10)])
+def test_only_a_new_head_learns_faster_and_only_weights_decay(pretrained, head_rate):
+    recipe = choose_recipe(colours(), Settings(model="test_resnet", pretrained=pretrained, learning_rate=1))
+    model = timm.create_model("test_resnet")
+    groups = recipe.build_optimizer(model).param_groups
+    rates = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
+    assert len(rates) == len(list(model.parameters()))
+    assert (rates[model.fc.weight], rates[model.fc.bias]) == ((head_rate, 0.05), (head_rate, 0))
+    assert (rates[model.layer1[0].conv1.weight], rates[model.bn1.weight]) == ((1, 0.05), (1, 0))
 
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 100])

@@ -62,13 +62,15 @@ class ModelCard:
             return small_cnn(len(self.classes))
         import timm
 
-        size: dict[str, Any] = {"img_size": self.image_size} if input_config(self.model).fixed_size else {}
+        config = input_config(self.model)
+        size: dict[str, Any] = {"img_size": self.image_size} if config.fixed_size else {}
         action = "load pretrained" if pretrained else "build"
         with _explained(f"cannot {action} {self.model} for --image-size {self.image_size}"):
             model = timm.create_model(
                 self.model, pretrained=pretrained, num_classes=len(self.classes), **size
             )
-        with _explained(f"{self.model} cannot take --image-size {self.image_size}"), torch.no_grad():
+        refusal = f"{self.model}, made for {config.side} pixels, cannot take --image-size {self.image_size}"
+        with _explained(refusal), torch.no_grad():
             model.eval()(torch.zeros(1, 3, self.image_size, self.image_size))
         return model.train()
 

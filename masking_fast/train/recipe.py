@@ -1,6 +1,7 @@
 """How to train: the user's settings, with every gap filled from the data and the model."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 from torch import nn, optim
@@ -24,6 +25,7 @@ class Recipe:
     optimizer: str
     learning_rate: float
     weight_decay: float
+    head_rate_factor: int
 
     def card(self, classes: list[str]) -> ModelCard:
         config = input_config(self.model)
@@ -31,9 +33,16 @@ class Recipe:
 
     def build_optimizer(self, model: nn.Module) -> optim.Optimizer:
         """Biases and normalisation gains do not decay."""
+        head: set[nn.Parameter] = set()
+        if self.head_rate_factor != 1:
+            parts = model.get_classifier()  # type: ignore[operator]  # Distilled models have two heads.
+            head = set(nn.ModuleList(parts if isinstance(parts, tuple) else [parts]).parameters())
+        kinds = defaultdict(list)
+        for parameter in model.parameters():
+            rate = self.learning_rate * (self.head_rate_factor if parameter in head else 1)
+            kinds[rate, self.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
         groups = [
-            {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": kind, "lr": rate, "weight_decay": decay} for (rate, decay), kind in kinds.items()
         ]
         if self.optimizer == "sgd":
             return optim.SGD(groups, self.learning_rate, momentum=0.9, nesterov=True)
@@ -66,5 +75,6 @@ def choose_recipe(dataset: Dataset, settings: Settings) -> Recipe:
     if model == SMALL_CNN:
         optimizer, rate, decay = "sgd", 0.1 * min(1, batch_size / 128), 5e-4
     else:  # AdamW trains transformers and convolutional networks alike.
-        optimizer, rate, decay = "adamw", 1e-4 if settings.pretrained else 1e-3, 0.05
-    return Recipe(model, side, batch_size, optimizer, settings.learning_rate or rate, decay)
+        optimizer, rate, decay = "adamw", 3e-4 if settings.pretrained else 1e-3, 0.05
+    head_rate_factor = 10 if settings.pretrained else 1  # A new head has far more to learn than its backbone.
+    return Recipe(model, side, batch_size, optimizer, settings.learning_rate or rate, decay, head_rate_factor)
