@@ -1,0 +1,1 @@
+"""What the tests share: back ends, masks, random problems, a dense oracle and the comparison."""

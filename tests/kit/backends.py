@@ -1,0 +1,52 @@
+"""The back ends under test. A new one joins the whole conformance suite by one entry in `BACKENDS`."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+import masking_fast as mf
+from masking_fast.backends import cpu
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: str = "cpu"
+    instruction_set: str | None = None
+
+    def __str__(self):
+        return self.instruction_set or self.name
+
+    def why_unavailable(self):
+        if self.instruction_set and self.instruction_set not in cpu.instruction_sets():
+            return f"no {self.instruction_set} kernels for this CPU"
+        if self.device == "cuda" and not torch.cuda.is_available():
+            return "no GPU"
+        return None
+
+    @contextmanager
+    def forced(self):
+        with ExitStack() as stack:
+            stack.enter_context(mf.backend(self.name))
+            if self.instruction_set:
+                stack.enter_context(cpu.instruction_set(self.instruction_set))
+            yield
+
+
+BACKENDS = [
+    Backend("reference"),
+    Backend("cpu", instruction_set="avx512"),
+    Backend("cpu", instruction_set="avx2"),
+    Backend("cpu", instruction_set="portable"),
+]
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,44 @@
+"""`Transition`: a sparse row-stochastic matrix and a leak."""
+
+import pytest
+import torch
+from kit.errors import raises_naming
+from kit.training import learned, true_transition
+
+import masking_fast as mf
+
+MASK = mf.Mask.column(6, [2])
+TRUTH = true_transition(MASK)
+VALUES = TRUTH[MASK.to_dense()]
+
+
+@pytest.mark.parametrize("container", [torch.as_tensor, torch.Tensor.numpy, torch.Tensor.tolist])
+def test_from_dense_keeps_the_cells_that_are_not_zero(container):
+    transition = mf.Transition.from_dense(container(TRUTH))
+    assert transition.support == MASK
+    torch.testing.assert_close(transition.values, VALUES)
+    torch.testing.assert_close(transition.to_dense(), TRUTH)
+
+
+def test_the_leak_spreads_over_every_label():
+    torch.testing.assert_close(mf.Transition(MASK, VALUES, 0.3).to_dense(), 0.7 * TRUTH + 0.05)
+
+
+def test_a_matrix_copied_from_print_is_normalised():
+    dense = mf.Transition.from_dense([[0.333] * 3] * 3).to_dense()
+    torch.testing.assert_close(dense, torch.full((3, 3), 1 / 3))
+
+
+def test_a_transition_can_be_fixed_in_a_loss_on_a_wider_support():
+    transition = mf.Transition(MASK, VALUES, 0.3)
+    criterion = mf.MaskingLoss(mf.Mask.full(6), transition=transition, learn=False)
+    torch.testing.assert_close(learned(criterion), transition.to_dense())
+
+
+def test_bad_input():
+    with raises_naming(ValueError, "values", "11", "10"):
+        mf.Transition(MASK, VALUES[1:])
+    with raises_naming(ValueError, "leak", "1.5"):
+        mf.Transition(MASK, VALUES, 1.5)
+    with raises_naming(ValueError, "transition", "5, 6"):
+        mf.Transition.from_dense(TRUTH[1:])
