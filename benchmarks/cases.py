@@ -1,0 +1,105 @@
+"""What is measured: shapes, masks and ops, and who competes on each."""
+
+import re
+from dataclasses import dataclass
+
+THREADS = 2
+DTYPES = ("float32", "bfloat16")
+
+# The contestants.
+OURS = "ours"
+OURS_COMPILED = "ours, compiled"
+MODULE = "MaskingLoss"
+EAGER = "eager"
+COMPILED = "compiled"
+CROSS_ENTROPY = "cross-entropy"
+DENSE = "dense"
+FLOOR = "floor"
+
+# Under this many logits no target names the compiled peer, and compiling it takes most of a case's time.
+COMPILED_FROM = 250_000
+# Past these sizes a peer takes seconds a step, or more memory than a run should.
+PEERS_UP_TO = 110_000_000
+DENSE_UP_TO = 10**10
+
+
+@dataclass(frozen=True)
+class Case:
+    """`op` is "loss", which the verdicts judge, or another key of `ours.FORWARDS`."""
+
+    batch: int
+    classes: int
+    dtype: str = "float32"
+    mask: str = "tridiagonal"
+    op: str = "loss"
+    compile_ours: bool = False
+
+    @property
+    def name(self):
+        return f"{self.op}-{self.mask}-{self.batch}x{self.classes}-{self.dtype}"
+
+    @property
+    def logits(self):
+        return self.batch * self.classes
+
+    @property
+    def logit_bytes(self):
+        return self.logits * (4 if self.dtype == "float32" else 2)
+
+    @property
+    def contestants(self):
+        loss, affordable = self.op == "loss", self.logits <= PEERS_UP_TO
+        takes_part = {
+            OURS: True,
+            MODULE: loss,
+            OURS_COMPILED: self.compile_ours,
+            FLOOR: loss,
+            CROSS_ENTROPY: affordable and self.op in ("loss", "smoothing", "soft"),
+            EAGER: affordable,
+            COMPILED: affordable and self.logits >= COMPILED_FROM,
+            DENSE: loss and self.mask == "tridiagonal" and self.logits * self.classes <= DENSE_UP_TO,
+        }
+        return [name for name, included in takes_part.items() if included]
+
+
+SHAPES = [
+    (32, 10),
+    (4096, 10),
+    (512, 100),
+    (4096, 100),
+    (256, 1000),
+    (1024, 1000),
+    (1024, 3001),
+    (32, 100_000),
+    (333, 21_841),
+    (4096, 10_000),
+    (1024, 100_000),
+]
+OTHER_OPS = ["smoothing", "soft", "per-sample", "product", "structure", "sigmoid"]
+
+SPEED = {
+    "full": [
+        Case(128, 10, compile_ours=True),
+        Case(128, 10, "bfloat16"),
+        *(Case(*shape, dtype) for shape in SHAPES for dtype in DTYPES),
+        Case(4096, 1000, compile_ours=True),
+        Case(4096, 1000, "bfloat16"),
+        Case(4096, 100_000, "bfloat16"),
+        Case(4096, 100, mask="block"),
+        Case(1024, 10_000, "bfloat16", mask="block"),
+        Case(2047, 1001, mask="groups"),
+        Case(128, 10, mask="column"),
+        Case(2047, 1001, mask="column"),
+        Case(256, 30_000, "bfloat16", mask="column"),
+        *(Case(512, 1000, op=op) for op in OTHER_OPS),
+    ],
+    "quick": [Case(128, 10), Case(512, 100, "bfloat16", mask="block"), Case(4096, 1000), Case(1024, 10_000)],
+}
+MEMORY = {
+    "full": [Case(4096, 10_000), Case(1024, 100_000, "bfloat16"), Case(1024, 30_000, mask="column")],
+    "quick": [Case(1024, 10_000)],
+}
+
+
+def select(suites, suite, pattern):
+    return [case for case in suites[suite] if re.search(pattern, case.name)]

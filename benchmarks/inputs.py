@@ -1,0 +1,44 @@
+"""The tensors of one case, which all its contestants share."""
+
+from dataclasses import dataclass
+
+import torch
+
+import masking_fast as mf
+
+LEAK, ALPHA, BETA, STRUCTURE_WEIGHT, SMOOTHING = 0.02, 0.05, 0.005, 1e-3, 0.1
+
+MASKS = {
+    "tridiagonal": mf.Mask.tridiagonal,
+    "block": lambda classes: mf.Mask.block(classes, 5),
+    "groups": lambda classes: mf.Mask.from_groups(torch.randperm(classes) // 20),
+    "column": lambda classes: mf.Mask.column(classes, [3, 5]),
+}
+
+
+@dataclass
+class Inputs:
+    mask: mf.Mask
+    logits: torch.Tensor
+    target: torch.Tensor
+    theta: torch.Tensor
+
+    @classmethod
+    def of(cls, case):
+        torch.manual_seed(0)
+        mask = MASKS[case.mask](case.classes)
+        logits = torch.empty(case.batch, case.classes, dtype=getattr(torch, case.dtype)).normal_(std=2)
+        if case.op == "soft":
+            target = torch.randn(case.batch, case.classes).softmax(1)
+        else:
+            # The labels of random cells, as noise gives them: on a column mask most have C sources.
+            target = mask.indices()[1][torch.randint(mask.nnz, (case.batch,))]
+        per_sample = case.op in ("per-sample", "structure")
+        theta = torch.randn((case.batch, mask.nnz) if per_sample else (mask.nnz,))
+        return cls(mask, logits.requires_grad_(), target, theta.requires_grad_())
+
+    def sizes(self):
+        """nnz, and B·k: the sources of each row's label, added up."""
+        sources = self.mask.indices()[1].bincount()
+        gathered = self.logits.numel() if self.target.is_floating_point() else int(sources[self.target].sum())
+        return {"nnz": self.mask.nnz, "gathered": gathered}

@@ -1,0 +1,48 @@
+"""The ratios as a picture: a row for each case, and a panel for each peer."""
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from benchmarks.cases import COMPILED, CROSS_ENTROPY, DENSE, DTYPES, EAGER, FLOOR, MODULE
+
+PANELS = {
+    "the same maths in PyTorch\n(eager or compiled)": (EAGER, COMPILED),
+    "F.cross_entropy": (CROSS_ENTROPY,),
+    "softmax(z) @ T": (DENSE,),
+    "the memory floor": (FLOOR,),
+    "MaskingLoss": (MODULE,),
+}
+
+
+def label(case):
+    kind = [word for word in (case.op, case.mask) if word not in ("loss", "tridiagonal")]
+    return ", ".join([*kind, f"{case.batch:,} × {case.classes:,}"])
+
+
+def draw(results, path):
+    rows = sorted(
+        results.speed,
+        key=lambda row: (row.case.op != "loss", row.case.mask != "tridiagonal", row.case.logits),
+    )
+    labels = list(dict.fromkeys(label(row.case) for row in rows))
+    figure = Figure(figsize=(14, 2.2 + 0.27 * len(labels)), layout="constrained")
+    panels = figure.subplots(1, len(PANELS), sharey=True)
+    for panel, (title, peers) in zip(panels, PANELS.items(), strict=True):
+        for dtype, marker in zip(DTYPES, "oD", strict=True):
+            shown = [row for row in rows if row.case.dtype == dtype and row.ratio(*peers)]
+            heights = [labels.index(label(row.case)) for row in shown]
+            panel.plot([row.ratio(*peers) for row in shown], heights, marker, label=dtype, alpha=0.8)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=title, xscale="log")
+        low, high = panel.get_xlim()
+        panel.set_xlim(min(low, 0.45), max(high, 2.2))
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
+        panel.xaxis.set_major_formatter("{x:g}×")
+        panel.xaxis.set_minor_formatter(NullFormatter())
+        panel.grid(alpha=0.3)
+    panels[0].set_yticks(range(len(labels)), labels)
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower right", ncols=2)
+    figure.supxlabel("its time over ours, forward and backward: right of the line, ours is faster")
+    figure.suptitle("{cpu}, {threads} threads, {kernels} kernels, torch {torch}".format(**results.machine))
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,69 @@
+"""The benchmarks' own logic, with no timing: the peers do our maths, and the verdicts follow the figures."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+from benchmarks import cases, contestants, plot, report, targets
+from benchmarks.cases import Case
+from benchmarks.inputs import MASKS, Inputs
+from benchmarks.results import Results, Row
+
+MACHINE = {"cpu": "a CPU", "threads": 2, "kernels": "portable", "torch": "2", "cache_bytes": 2**20}
+GOOD = {
+    cases.OURS: 1.0,
+    cases.EAGER: 9.0,
+    cases.COMPILED: 3.5,
+    cases.CROSS_ENTROPY: 2.5,
+    cases.DENSE: 60.0,
+    cases.FLOOR: 0.8,
+    cases.MODULE: 1.1,
+}
+
+
+def results_with(speed=(), extra_bytes=1000):
+    case = Case(4096, 1000)
+    memory = Row(case, {cases.OURS: extra_bytes, cases.MODULE: 0}, 3000, 12_000)
+    return Results(MACHINE, [Row(case, GOOD | dict(speed), 3000, 12_000)], [memory])
+
+
+def missed(results):
+    return [index for index, verdict in enumerate(targets.judge(results)) if verdict.outcome != "met"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(9, 100, dtype, mask) for dtype in cases.DTYPES for mask in MASKS]
+    + [Case(9, 100, op=op) for op in cases.OTHER_OPS],
+    ids=lambda case: case.name,
+)
+def test_every_contestant_runs_and_the_peers_do_our_maths(case):
+    contestants.checked_steps(case, Inputs.of(case))
+
+
+def test_each_target_is_missed_by_its_own_figure():
+    assert missed(results_with()) == []
+    worse = [
+        (cases.COMPILED, 2.9),
+        (cases.CROSS_ENTROPY, 1.9),
+        (cases.DENSE, 49),
+        (cases.FLOOR, 0.7),
+        (cases.MODULE, 1.2),
+    ]
+    for index, figure in enumerate(worse):
+        assert missed(results_with([figure])) == [index]
+    assert missed(results_with(extra_bytes=4096 * 1000 * 4)) == [5]
+
+
+def test_a_target_with_no_case_is_not_met():
+    assert {verdict.outcome for verdict in targets.judge(Results(MACHINE, [], []))} == {"not measured"}
+
+
+def test_the_report_and_the_picture(tmp_path):
+    text = report.markdown(results_with([(cases.DENSE, 49)]))
+    assert (text.count("**met**"), text.count("**MISSED**")) == (5, 1)
+    plot.draw(results_with(), tmp_path / "results.png")
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
