@@ -38,11 +38,15 @@ class Fields {
     return {f.address<void>(), Dtype(f.integer()), f.integer()};
   }
   Tempering tempering() { return {real(), real()}; }
-  Transition transition() {
+  Support support() {
     Fields f(item());
     auto* layout = f.address<const int32_t>();
     int64_t classes = f.integer(), nnz = f.integer(), widest_row = f.integer(), widest_column = f.integer();
-    return {Support::unpack(layout, classes, nnz, widest_row, widest_column), f.matrix(), f.flag()};
+    return Support::unpack(layout, classes, nnz, widest_row, widest_column);
+  }
+  Transition transition() {
+    Fields f(item());
+    return {f.support(), f.matrix(), f.flag()};
   }
   Model model() {
     Fields f(item());
@@ -57,6 +61,9 @@ class Fields {
         Reduction(f.integer()),
         f.real(),
         f.flag()};
+  }
+  Estimate estimate() {
+    return {address<float>(), address<float>(), address<float>(), address<float>(), address<float>()};
   }
   Gradients gradients() { return {matrix(), matrix(), matrix(), address<float>(), address<float>()}; }
 };
@@ -104,6 +111,8 @@ PYBIND11_MODULE(_kernels, module) {
   });
   bind(kernels, "tempered_sigmoid", &CpuKernels::tempered_sigmoid,
        [](Fields& f) { return std::tuple{f.matrix(), f.integer(), f.tempering(), f.matrix(), f.matrix()}; });
+  bind(kernels, "update", &CpuKernels::update,
+       [](Fields& f) { return std::tuple{f.support(), f.estimate(), f.address<float>()}; });
 
   module.def("cpu_kernels", cpu_kernels, py::return_value_policy::reference);
   module.def("prefer_huge_pages",

@@ -23,6 +23,7 @@ struct Support {
   int64_t classes, nnz, widest_row, widest_column;
   const int32_t* row_start;     // [classes + 1]
   const int32_t* column_start;  // [classes + 1]
+  const int32_t* diagonal;      // [classes] true class -> cell
   const int32_t* row_of;        // [nnz] cell -> true class
   const int32_t* place;         // [nnz] cell -> place in label order
   const int32_t* cell;          // [nnz] place -> cell
@@ -31,9 +32,9 @@ struct Support {
   // Reads the packing that masking_fast/layout.py writes.
   static Support unpack(const int32_t* layout, int64_t classes, int64_t nnz, int64_t widest_row,
                         int64_t widest_column) {
-    const int32_t* cells = layout + 2 * (classes + 1);
-    return {classes, nnz,         widest_row,      widest_column,  layout, layout + classes + 1,
-            cells,   cells + nnz, cells + 2 * nnz, cells + 3 * nnz};
+    const int32_t *diagonal = layout + 2 * (classes + 1), *cells = diagonal + classes;
+    return {classes,  nnz,   widest_row,  widest_column,   layout,         layout + classes + 1,
+            diagonal, cells, cells + nnz, cells + 2 * nnz, cells + 3 * nnz};
   }
 };
 
@@ -89,6 +90,13 @@ struct Gradients {
 };
 
 // What follows the per-cell votes in the evidence.
-enum EvidenceTotal : int { kLeakVotes, kAllVotes, kSamples, kEvidenceTotals };
+enum EvidenceTotal : int { kLeakVotes, kLeakWeight, kSamples, kEvidenceTotals };
+
+// The state of a MaskingLoss, as `State` in masking_fast/backends/rule.py.
+struct Estimate {
+  float* counts;
+  const float *prior, *least_tilt;
+  float *theta, *leak;
+};
 
 }  // namespace mf

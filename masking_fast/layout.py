@@ -19,6 +19,7 @@ class Cells(NamedTuple):
 
     row_start: Tensor
     column_start: Tensor
+    diagonal: Tensor
     row_of: Tensor
     place: Tensor
     cell: Tensor
@@ -34,7 +35,7 @@ class Layout(NamedTuple):
     widest_column: int
 
     def cells(self) -> Cells:
-        return Cells(*self.packed.split([self.classes + 1] * 2 + [self.nnz] * 5))
+        return Cells(*self.packed.split([self.classes + 1] * 2 + [self.classes] + [self.nnz] * 5))
 
     def keys(self) -> Tensor:
         """One ascending number for each cell, comparable between layouts of the same classes."""
@@ -60,9 +61,10 @@ def pack(true: Integers, given: Integers, classes: int) -> Layout:
 
     sizes = [np.bincount(index, minlength=classes) for index in (row_of, label_of)]
     starts = [np.concatenate([[0], size.cumsum()]).astype(np.int32) for size in sizes]
+    stays = np.flatnonzero(row_of == label_of).astype(np.int32)
+    packed = np.concatenate([*starts, stays, row_of, place, cell, row_of[cell], label_of])
     with torch.inference_mode(False):
-        packed = torch.from_numpy(np.concatenate([*starts, row_of, place, cell, row_of[cell], label_of]))
-    return Layout(packed, classes, nnz, int(sizes[0].max()), int(sizes[1].max()))
+        return Layout(torch.from_numpy(packed), classes, nnz, int(sizes[0].max()), int(sizes[1].max()))
 
 
 def locate(inner: Layout, outer: Layout) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,7 @@ class MaskingLoss(nn.Module):
     weight: Tensor | None
     counts: Tensor
     prior: Tensor
+    least_tilt: Tensor
     theta: Tensor
     leak: Tensor
 
@@ -73,8 +74,10 @@ class MaskingLoss(nn.Module):
                 transition = Transition.from_dense(transition)
             transition = transition.on(self.support)
         with torch.inference_mode(False):
-            for name, value in rule.start(layout, allowed, transition, learn)._asdict().items():
-                self.register_buffer(name, value)
+            state = rule.start(layout, allowed, transition, learn)._asdict()
+        self._sizes = {name: buffer.numel() for name, buffer in state.items()}
+        for name, buffer in state.items():
+            self.register_buffer(name, buffer)
         self.register_buffer("weight", weight)
         self._attach()
 
@@ -141,29 +144,32 @@ class MaskingLoss(nn.Module):
         self._handle = learners.register(self)
         self._seen: list[tuple[Tensor, Tensor]] = []  # the latest snapshot
 
-    def _state(self, device: torch.device) -> rule.State:
-        """The buffers, on `device` and fit for a kernel to write, whatever has been done to them."""
-        buffers: dict[str, Any] = self._buffers
-        for name in rule.State._fields:
-            buffer = buffers[name]
-            if buffer.dtype != torch.float32 or buffer.device != device or buffer.is_inference():
-                with torch.inference_mode(False):
-                    buffers[name] = buffer.to(device, torch.float32, copy=True)
-        return rule.State(buffers["counts"], buffers["prior"], buffers["theta"], buffers["leak"])
+    def _buffer(self, name: str, device: torch.device) -> Tensor:
+        """A part of the state, on `device` and fit for a kernel to write, whatever has been done to it."""
+        buffer: Any = self._buffers[name]
+        if buffer.numel() != self._sizes[name]:
+            raise ValueError(
+                f"the buffer {name} must have {self._sizes[name]} elements, got {buffer.numel()}"
+            )
+        fits = buffer.dtype == torch.float32 and buffer.device == device and buffer.is_contiguous()
+        if not fits or buffer.is_inference():
+            with torch.inference_mode(False):
+                buffer = self._buffers[name] = buffer.to(device, torch.float32, copy=True).contiguous()
+        return buffer
 
     def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
         # Activation checkpointing repeats a forward pass inside the backward pass, which may have learned
         # from another call by then. The repeat must see what the first pass saw.
         if torch._C._current_graph_task_id() < 0 or not self._seen:
-            state = self._state(device)
-            self._seen[:] = [(state.theta.clone(), state.leak.clone())]
+            self._seen[:] = [(self._buffer("theta", device).clone(), self._buffer("leak", device).clone())]
         return self._seen[0]
 
     def _learn(self, evidence: Tensor, backend: str) -> None:
         if self.sync and dist.is_available() and dist.is_initialized():
             dist.all_reduce(evidence, group=self.process_group)
         device = evidence.device
-        KERNELS[backend].update(self._state(device), self.support.layout(device), evidence)
+        state = rule.State._make([self._buffer(name, device) for name in rule.State._fields])
+        KERNELS[backend].update(state, self.support.layout(device), evidence)
 
     # Moving, copying and saving
 

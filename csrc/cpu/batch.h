@@ -74,12 +74,14 @@ struct Sums {
   Total evidence[kEvidenceTotals];
 };
 
-// Adds the ballots of a tile to the totals, each `weight` times, and returns the scale of their votes.
-MF_INLINE Vec count_ballot(const Ballot<Vec>& ballot, Vec weight, Sums& sums) {
-  sums.evidence[kLeakVotes] += weighted(weight, ballot.leak);
-  sums.evidence[kAllVotes] += weighted(weight, ballot.all);
+// Adds a tile's samples to the totals of the evidence, each `weight` times. Returns the weights that were
+// used: a sample whose likelihood is not finite counts for nothing.
+MF_INLINE Vec count_samples(Vec weight, Vec row_sum, const Likelihood<Vec>& l, Sums& sums) {
+  weight = select(abs(l.log) < kInfinity, weight, 0.f);
+  sums.evidence[kLeakVotes] += weighted(weight, leak_weight(row_sum) * (1.f - l.kept));
+  sums.evidence[kLeakWeight] += weighted(weight, leak_weight(row_sum));
   sums.evidence[kSamples] += weight;
-  return weighted(weight, ballot.scale);
+  return weight;
 }
 
 // The gradient that reaches each row's loss.

@@ -2,6 +2,7 @@
 // each lane, so nothing is reduced across lanes; a long column fills the lanes by itself.
 #pragma once
 
+#include "../maths/learning.h"
 #include "softmax.h"
 
 namespace mf::MF_ISA {
@@ -28,11 +29,11 @@ struct Slopes {
 // The gradient in a source's logit, and what the cell adds to its tally.
 template <Tally kTally>
 MF_INLINE std::pair<Vec, Vec> source_gradient(Vec logit, Vec log_s, const Slopes& row) {
-  Vec shifted = logit - row.shift;
+  Vec shifted = logit - row.shift, unscaled = exp(shifted);
   Vec share = row.share_scale * exp((shifted + log_s) - row.column_shift);
-  Vec gradient = row.softmax_scale * exp(shifted) - share;
+  Vec gradient = row.softmax_scale * unscaled - share;
   if constexpr (kTally != Tally::kVotes) return {gradient, -share};
-  else return {gradient, weighted(row.vote_scale, raw_vote(shifted, log_s))};
+  else return {gradient, vote(weighted(row.vote_scale, unscaled))};
 }
 
 template <class T>
@@ -54,15 +55,11 @@ class ShortColumns {
     }
   }
 
-  template <bool kLearns>
-  MF_INLINE ExpSums sums(Vec row_shift) const {
-    ExpSums sums;
+  MF_INLINE LogSum<Vec> sums(Vec row_shift) const {
+    LogSum<Vec> sums;
     auto term = [&](int i) MF_LAMBDA { return (load(logits_[i]) - row_shift) + load(log_s_[i]); };
-    for (int i = 0; i < depth_; ++i) sums.plain.shift = max(term(i), sums.plain.shift);
-    for (int i = 0; i < depth_; ++i) {
-      sums.plain.sum += exp(term(i) - sums.plain.shift);
-      if constexpr (kLearns) sums.sharp += raw_vote(min(load(logits_[i]) - row_shift, 0.f), load(log_s_[i]));
-    }
+    for (int i = 0; i < depth_; ++i) sums.shift = max(term(i), sums.shift);
+    for (int i = 0; i < depth_; ++i) sums.sum += exp(term(i) - sums.shift);
     return sums;
   }
 
@@ -98,26 +95,24 @@ MF_INLINE void each_column_block(const T* logits, const Column& column, Body bod
   }
 }
 
-// The sums of one long column, in every lane: of exp(z - row_shift + ln s), and of its raw votes.
-template <bool kLearns, class T>
-ExpSums long_column_sums(const T* logits, const Column& column, Vec row_shift) {
+// The sum of exp(z - row_shift + ln s) over one long column, in every lane.
+template <class T>
+LogSum<Vec> long_column_sum(const T* logits, const Column& column, Vec row_shift) {
   alignas(64) float terms[kBlock];
-  ExpSums sums;
+  LogSum<Vec> lanes;
   each_column_block(logits, column, [&](int64_t begin, int64_t size, const T* z) MF_LAMBDA {
+    const float* log_s = column.log_s + begin;
     LogSum<Vec> block;
-    Vec votes = 0.f;
     each_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
-      Vec shifted = load(z + i, n) - row_shift, log_s = load(column.log_s + begin + i, n);
-      Vec term = padded(shifted + log_s, n, -kInfinity);
+      Vec term = padded((load(z + i, n) - row_shift) + load(log_s + i, n), n, -kInfinity);
       store(terms + i, term);
       block.shift = max(term, block.shift);
-      if constexpr (kLearns) votes += padded(raw_vote(shifted, log_s), n, 0.f);
     });
     block.shift = across<Max>(block.shift);
     for (int64_t i = 0; i < size; i += kLanes) block.sum += exp(load(terms + i) - block.shift);
-    sums = {begin ? mf::merge(sums.plain, block) : block, sums.sharp + votes};
+    lanes = begin ? merge(lanes, block) : block;
   });
-  return {{sums.plain.shift, across<Add>(sums.plain.sum)}, across<Add>(sums.sharp)};
+  return {lanes.shift, across<Add>(lanes.sum)};
 }
 
 template <Tally kTally, class T>

@@ -153,7 +153,8 @@ class Dense {
     return sums;
   }
 
-  // square(first label, labels, take) calls take(label, gradient in its ln P) for each, and gets ln P back.
+  // square(first label, labels, take) calls take(label, gradient in its ln P) for each, and gets its
+  // likelihood back.
   template <class Tile, class Square>
   void differentiate(Tile& tile, Rows rows, const Gradients& out, Sums& sums, Square square) {
     Total kept;
@@ -163,7 +164,7 @@ class Dense {
         Likelihood<Vec> l = tile.differentiate(label, slope);
         kept_here += slope * l.kept;
         leak_here += slope * l.leak_slope;
-        return l.log;
+        return l;
       });
       kept += kept_here;
       sums.leak += leak_here;
@@ -237,12 +238,12 @@ class Dense {
             Vec given[kLanes];
             targets.read(begin, width, given);
             for (int i = 0; i < width; ++i) {
-              Vec log_likelihood = take(begin + i, -scale * targets.coefficient(begin + i, given[i]));
+              Likelihood<Vec> l = take(begin + i, -scale * targets.coefficient(begin + i, given[i]));
               if (out.evidence && any(0.f < given[i]))
-                tile.vote(begin + i, weighted(unit, max(given[i], 0.f)), log_likelihood, tally, sums);
+                tile.count_votes(begin + i, weighted(unit, max(given[i], 0.f)), l, tally, sums);
               if (out.target)
-                given[i] = select(log_likelihood == -kInfinity, 0.f,
-                                  -scale * (keep * targets.class_weight(begin + i)) * log_likelihood);
+                given[i] = select(l.log == -kInfinity, 0.f,
+                                  -scale * (keep * targets.class_weight(begin + i)) * l.log);
             }
             if (out.target) write_square(out.target, targets.rows, begin, width, given);
           });

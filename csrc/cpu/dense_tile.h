@@ -79,7 +79,7 @@ class DenseTile {
   Leak leak_;
   Cells cells_;
   Scratch<Vec> shifted_, softmax_, posterior_;  // [classes]
-  Vec sum_, sharp_sum_;
+  Vec sum_;
 
   // Adds up term(place) over a label's column.
   template <class Term>
@@ -142,16 +142,14 @@ class DenseTile {
       read_square(logits_, rows, begin, width, shifted_ + begin);
       for (int i = 0; i < width; ++i) shift = max(shifted_[begin + i], shift);
     });
-    Total sum, sharp_sum;
+    Total sum;
     each_square(classes, [&](int64_t begin, int width) {
-      Vec plain = 0.f, sharp = 0.f;
-      for (int64_t y = begin; y < begin + width; ++y) {
-        Vec e = softmax_[y] = exp(shifted_[y] = shifted_[y] - shift);
-        plain += e, sharp += sharpen(e);
-      }
-      sum += plain, sharp_sum += sharp;
+      Vec here = 0.f;
+      for (int64_t y = begin; y < begin + width; ++y)
+        here += softmax_[y] = exp(shifted_[y] = shifted_[y] - shift);
+      sum += here;
     });
-    sum_ = sum.lanes(), sharp_sum_ = sharp_sum.lanes();
+    sum_ = sum.lanes();
     Vec inverse = 1.f / sum_;
     for (int64_t y = 0; y < classes; ++y) softmax_[y] = softmax_[y] * inverse;
     posterior_.clear();
@@ -188,13 +186,10 @@ class DenseTile {
   }
 
   // Counts the votes of rows that give `label` this weight.
-  void vote(int64_t label, Vec weight, Vec log_likelihood, float* tallies, Sums& sums) const {
-    auto raw = [&](int64_t place)
-                   MF_LAMBDA { return raw_vote(shifted_[support_.source[place]], cells_.log_s(place)); };
-    weight = select(abs(log_likelihood) < kInfinity, weight, 0.f);
-    Vec scale = count_ballot(ballot(sum_, sharp_sum_, over_column(label, raw), leak_), weight, sums);
+  void count_votes(int64_t label, Vec weight, const Likelihood<Vec>& l, float* tallies, Sums& sums) const {
+    weight = count_samples(weight, sum_, l, sums);
     for (int64_t place = support_.column_start[label]; place < support_.column_start[label + 1]; ++place)
-      tallies[place] += sum_of(weighted(scale, raw(place)));
+      tallies[place] += sum_of(weighted(weight, vote(softmax_[support_.source[place]])));
   }
 };
 

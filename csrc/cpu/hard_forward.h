@@ -41,7 +41,7 @@ MF_INLINE void each_cell_in_chunk(const Support& support, int32_t label, const C
   for (; cell < last && *cell < chunk.cells.end; ++cell) body(cell - first, *cell - chunk.cells.begin);
 }
 
-template <class T, bool kLearns>
+template <class T>
 class HardForward {
   const Elbo& elbo_;
   const Model& model_;
@@ -50,7 +50,7 @@ class HardForward {
   Losses losses_;
   Leak leak_;
   float shared_structure_;
-  Scratch<ExpSums> stretches_;  // [rows, stretches per row], where rows are split
+  Scratch<LogSum<Vec>> stretches_;  // [rows, stretches per row], where rows are split
   int stretches_per_row_ = 0;
 
  public:
@@ -79,19 +79,18 @@ class HardForward {
  private:
   void sum_stretches(Team team, int parts) {
     stretches_per_row_ = parts;
-    stretches_ = Scratch<ExpSums>(model_.rows * parts);
+    stretches_ = Scratch<LogSum<Vec>>(model_.rows * parts);
     team.run(parts, [&](int part) {
       Range mine = share(support_.classes, part, parts);
       for (int64_t row = 0; row < model_.rows; ++row)
         stretches_[row * parts + part] =
-            long_row_sums<kLearns>(row_of<T>(model_.logits, row) + mine.begin, mine.size());
+            long_row_sum(row_of<T>(model_.logits, row) + mine.begin, mine.size());
     });
   }
 
-  ExpSums long_row(int64_t row) const {
-    if (!stretches_per_row_)
-      return join_lanes(long_row_sums<kLearns>(row_of<T>(model_.logits, row), support_.classes));
-    ExpSums sums;
+  LogSum<Vec> long_row(int64_t row) const {
+    if (!stretches_per_row_) return join_lanes(long_row_sum(row_of<T>(model_.logits, row), support_.classes));
+    LogSum<Vec> sums;
     for (int i = 0; i < stretches_per_row_; ++i) sums = merge(sums, stretches_[row * stretches_per_row_ + i]);
     return join_lanes(sums);
   }
@@ -123,46 +122,37 @@ class HardForward {
     }
 
     bool short_rows = support_.classes <= kBlock / 2 && 2 * rows > kLanes;
-    ExpSums row = short_rows ? short_row_sums<kLearns>(logits, support_.classes) : ExpSums{};
+    LogSum<Vec> row = short_rows ? short_row_sums(logits, support_.classes) : LogSum<Vec>{};
     ShortColumns<T> short_columns(support_);
-    ExpSums long_columns;
+    LogSum<Vec> long_columns;
     for (int lane = 0; lane < rows; ++lane) {
       const Column& column = columns[lane];
       if (column.size == 0) continue;
       if (!short_rows) take_lane(row, lane, long_row(first_row + lane));
       if (column.size <= kShortColumn) short_columns.gather(lane, logits[lane], column);
-      else
-        take_lane(long_columns, lane,
-                  long_column_sums<kLearns>(logits[lane], column, row.plain.shift.v[lane]));
+      else take_lane(long_columns, lane, long_column_sum(logits[lane], column, row.shift.v[lane]));
     }
-    ExpSums column = short_columns.template sums<kLearns>(row.plain.shift);
-    // In each lane one of the two is empty.
-    column = {{max(column.plain.shift, long_columns.plain.shift), column.plain.sum + long_columns.plain.sum},
-              column.sharp + long_columns.sharp};
+    LogSum<Vec> column = short_columns.sums(row.shift);
+    column = {max(column.shift, long_columns.shift), column.sum + long_columns.sum};  // one is empty
 
-    Likelihood<Vec> l = likelihood(row.plain, column.plain, leak_);
+    Likelihood<Vec> l = likelihood(row, column, leak_);
     losses_.add(first_row, rows, weighted(load(mass), l.log), load(mass),
                 chunk ? load(structures) : Vec(shared_structure_), sums);
 
     auto save = [&](Saved::Field field, Vec x)
                     MF_LAMBDA { store(saved_[field] + first_row, select(load(live) == 0.f, 0.f, x), rows); };
-    save(Saved::kShift, row.plain.shift);
-    save(Saved::kSoftmaxScale, l.kept / row.plain.sum);
-    save(Saved::kColumnShift, column.plain.shift);
-    save(Saved::kShareScale, l.kept * inverse_or_zero(column.plain.sum));
+    save(Saved::kShift, row.shift);
+    save(Saved::kSoftmaxScale, l.kept / row.sum);
+    save(Saved::kColumnShift, column.shift);
+    save(Saved::kShareScale, l.kept * inverse_or_zero(column.sum));
     save(Saved::kLeakSlope, l.leak_slope);
-    Vec vote_scale = 0.f;
-    if constexpr (kLearns) {
-      Ballot<Vec> votes = ballot(row.plain.sum, row.sharp, column.sharp, leak_);
-      vote_scale = count_ballot(votes, select(abs(l.log) < kInfinity, load(live), 0.f), sums);
-    }
-    save(Saved::kVoteScale, vote_scale);
+    Vec voters = elbo_.learns ? count_samples(load(live), row.sum, l, sums) : 0.f;
+    save(Saved::kVoteScale, weighted(voters, 1.f / row.sum));
   }
 
-  static MF_INLINE void take_lane(ExpSums& to, int lane, const ExpSums& from) {
+  static MF_INLINE void take_lane(LogSum<Vec>& to, int lane, const LogSum<Vec>& from) {
     Flags only = first(lane + 1) ^ first(lane);
-    to.plain = {select(only, from.plain.shift, to.plain.shift), select(only, from.plain.sum, to.plain.sum)};
-    if constexpr (kLearns) to.sharp = select(only, from.sharp, to.sharp);
+    to = {select(only, from.shift, to.shift), select(only, from.sum, to.sum)};
   }
 };
 

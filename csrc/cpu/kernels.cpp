@@ -3,18 +3,12 @@
 
 #include "dense.h"
 #include "hard_backward.h"
+#include "update.h"
 
 namespace mf::MF_ISA {
 namespace {
 
 static_assert(Saved::kHeader == kSavedHeader && Saved::kFields == kSavedPerRow);
-
-template <class Pick>
-double total(const std::vector<Sums>& sums, Pick pick) {
-  double all = 0;
-  for (const Sums& part : sums) all += pick(part).all();
-  return all;
-}
 
 void write_evidence_totals(const std::vector<Sums>& sums, float* totals) {
   for (int i = 0; i < kEvidenceTotals; ++i)
@@ -34,7 +28,7 @@ float prepare(Team team, const Elbo& elbo, const Saved& saved) {
 void finish(Team team, const Elbo& elbo, const std::vector<Sums>& sums, const Tallies& tallies,
             const Gradients& out) {
   const Transition& transition = elbo.model.transition;
-  if (out.leak) *out.leak = float(total(sums, [](const Sums& part) { return part.leak; }));
+  if (out.leak) *out.leak = float(total(sums, &Sums::leak));
   if (out.evidence) {
     int64_t nnz = transition.support.nnz;
     int parts = team.parts(2 * nnz);
@@ -43,7 +37,7 @@ void finish(Team team, const Elbo& elbo, const std::vector<Sums>& sums, const Ta
       tallies.collect(cells, out.evidence + cells.begin);
     });
   } else if (out.theta && !transition.per_sample) {
-    float scale = elbo.structure.weight * float(total(sums, [](const Sums& part) { return part.structure; }));
+    float scale = elbo.structure.weight * float(total(sums, &Sums::structure));
     each_chunk<false>(team, transition, 1, [&](Chunk& chunk, int64_t, int) {
       tallies.collect(chunk.cells, chunk.work);
       chunk.add_structure_gradient(elbo.structure, scale);
@@ -58,20 +52,16 @@ void elbo_forward(int threads, const Elbo& elbo, float* losses, float* buffer) {
   float structure = prepare(team, elbo, saved);
   std::vector<Sums> sums;
   if (is_hard(elbo.target)) {
-    with_type(elbo.model.logits.dtype, [&](auto t) {
-      sums = elbo.learns ? HardForward<decltype(t), true>(elbo, saved, losses, structure).run(team)
-                         : HardForward<decltype(t), false>(elbo, saved, losses, structure).run(team);
-    });
+    with_type(elbo.model.logits.dtype,
+              [&](auto t) { sums = HardForward<decltype(t)>(elbo, saved, losses, structure).run(team); });
     if (elbo.learns) write_evidence_totals(sums, saved.evidence_totals);
   } else {
     std::fill_n(saved.fields, Saved::kFields * saved.rows, 0.f);
     sums = Dense(team, elbo, saved).loss_forward({elbo, losses}, structure);
   }
-  double denominator =
-      elbo.reduction == Reduction::kMean ? total(sums, [](const Sums& part) { return part.mass; }) : 1;
+  double denominator = elbo.reduction == Reduction::kMean ? total(sums, &Sums::mass) : 1;
   *saved.denominator = float(denominator);
-  if (elbo.reduction != Reduction::kNone)
-    *losses = float(total(sums, [](const Sums& part) { return part.loss; }) / denominator);
+  if (elbo.reduction != Reduction::kNone) *losses = float(total(sums, &Sums::loss) / denominator);
 }
 
 void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& gradient,
@@ -152,9 +142,13 @@ void sigmoid(int threads, const Matrix& s, int64_t size, Tempering tempering, co
   });
 }
 
+void update(int threads, const Support& support, const Estimate& state, const float* evidence) {
+  Update(support, state).run({threads}, evidence);
+}
+
 }  // namespace
 
-const CpuKernels kKernels = {elbo_forward,     elbo_backward, product_forward,
-                             product_backward, structure,     sigmoid};
+const CpuKernels kKernels = {elbo_forward, elbo_backward, product_forward, product_backward,
+                             structure,    sigmoid,       update};
 
 }  // namespace mf::MF_ISA

@@ -19,6 +19,7 @@ struct CpuKernels {
                     const Matrix& out);
   void (*tempered_sigmoid)(int threads, const Matrix& s, int64_t size, Tempering, const Matrix& upstream,
                            const Matrix& out);
+  void (*update)(int threads, const Support&, const Estimate&, const float* evidence);
 };
 
 namespace portable {

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <exception>
+#include <functional>
+#include <vector>
 
 #include "vec.h"
 
@@ -30,6 +32,14 @@ class FlushSubnormals {
   ~FlushSubnormals() { _mm_setcsr(saved_); }
 #endif
 };
+
+// Adds up one Total from each part's sums, in order.
+template <class Sums, class Pick>
+double total(const std::vector<Sums>& parts, Pick pick) {
+  double all = 0;
+  for (const Sums& part : parts) all += std::invoke(pick, part).all();
+  return all;
+}
 
 struct Team {
   int threads;

@@ -80,6 +80,17 @@ MF_INLINE Vec max(Vec a, Vec b) { return select(b < a, a, b); }
 MF_INLINE Vec min(Vec a, Vec b) { return select(a < b, a, b); }
 #endif
 
+MF_INLINE Vec sqrt(Vec a) {
+#if defined(MF_AVX512)
+  return _mm512_sqrt_ps(a.v);
+#elif defined(MF_AVX2)
+  return _mm256_sqrt_ps(a.v);
+#else
+  for (int i = 0; i < kLanes; ++i) a.v[i] = sqrtf(a.v[i]);
+  return a;
+#endif
+}
+
 struct Add {
   static constexpr float kNeutral = 0.f;
   MF_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }

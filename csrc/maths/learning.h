@@ -1,40 +1,69 @@
-// The evidence that MaskingLoss learns from. A sample with given label j votes for its true class:
-//
-//   vote[y] = c^2 q(y),   q(y) proportional to softmax(z)[y]^4 P(j | y),   c = max softmax(z)
-//
-// The part of P(j | y) that comes through s votes for cell [y, j], and the rest for the leak.
+// How MaskingLoss learns, as masking_fast/backends/rule.py specifies it and docs/maths.md explains it.
 #pragma once
 
+#include "../problem.h"
 #include "likelihood.h"
 
 namespace mf {
 
-constexpr float kSharpness = 4.f;
+constexpr float kFadeOffset = 1024.f;
+constexpr float kPseudoCounts = 30.f, kTiltPseudoCounts = 0.5f;
+constexpr float kLeakPseudoCounts = 100.f, kLeastLeak = 0.001f, kMostLeak = 0.3f, kStartLeak = 0.02f;
+constexpr float kTiny = 1e-20f;
 
+// A sample's vote for the cell [y, its label], from softmax(z)[y].
 template <class F>
-MF_INLINE F sharpen(F x) {
-  return (x * x) * (x * x);
+MF_INLINE F vote(F p) {
+  F square = p * p, fourth = square * square;
+  return fourth * fourth;
 }
 
-// A source's vote before scaling, from its logit less the row's largest.
+// How much a sample says about the leak: its largest probability, squared. `sum` is of exp(z - max z).
 template <class F>
-MF_INLINE F raw_vote(F shifted, F log_s) {
-  return exp(kSharpness * shifted + log_s);
+MF_INLINE F leak_weight(F sum) {
+  return 1.f / (sum * sum);
 }
 
+// What is left of the counts when `batch` more samples follow the `seen` so far.
+MF_INLINE float fade(float seen, float batch) {
+  float ratio = (seen + kFadeOffset) / (seen + batch + kFadeOffset), square = ratio * ratio;
+  return square * square;
+}
+
+MF_INLINE float estimate_leak(float leak_votes, float weight) {
+  float leak = (leak_votes + kLeakPseudoCounts * kStartLeak) / (weight + kLeakPseudoCounts);
+  return min(max(leak, kLeastLeak), kMostLeak);
+}
+
+// What the update needs to know of a row.
 template <class F>
-struct Ballot {
-  F scale;  // turns a raw vote into a vote
-  F leak;   // the vote for the leak
-  F all;    // the sum of the sample's votes
+struct RowCounts {
+  F all, diagonal;  // votes
+  F stay;           // the prior's diagonal cell
+  F least_tilt;
+
+  // The row's parts in the tilt: how much more often than the prior says a label stays.
+  MF_INLINE F stayed() const { return diagonal * (1.f - stay); }
+  MF_INLINE F flipped() const { return (all - diagonal) * stay; }
 };
 
-// `sum` and `sharp_sum` add up exp(z - max z) and its sharpened form; `raw_votes` adds up the column's.
+MF_INLINE float estimate_tilt(float stayed, float flipped) {
+  return (stayed + kTiltPseudoCounts) / (flipped + kTiltPseudoCounts);
+}
+
+// exp(theta) is `prior` times a cell's prior plus `votes` times its votes, or on the diagonal, `diagonal`.
 template <class F>
-MF_INLINE Ballot<F> ballot(F sum, F sharp_sum, F raw_votes, const Leak& leak) {
-  F all = 1.f / (sum * sum);
-  F unit = all * inverse_or_zero(leak.keep * raw_votes + leak.floor * sharp_sum);
-  return {unit * leak.keep, unit * leak.floor * sharp_sum, all};
+struct RowMix {
+  F prior, votes, diagonal;
+};
+
+template <class F>
+MF_INLINE RowMix<F> mix(const RowCounts<F>& row, float pooled_tilt, float mean_votes) {
+  auto known = 0.f < row.diagonal;
+  F tilt = select(known, max(F(pooled_tilt), row.least_tilt), F(1.f));
+  F prior = kPseudoCounts / (1.f + (tilt - 1.f) * row.stay);
+  F votes = select(known, sqrt(mean_votes / (row.all + kTiny)), F(0.f));
+  return {prior, votes, prior * tilt * row.stay + votes * row.diagonal};
 }
 
 }  // namespace mf

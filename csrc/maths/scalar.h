@@ -21,6 +21,7 @@ MF_INLINE float select(bool flag, float yes, float no) { return flag ? yes : no;
 MF_INLINE float max(float a, float b) { return a > b ? a : b; }
 MF_INLINE float min(float a, float b) { return a < b ? a : b; }
 MF_INLINE float abs(float x) { return fabsf(x); }
+MF_INLINE float sqrt(float x) { return sqrtf(x); }
 MF_INLINE float exp(float x) { return expf(x); }
 MF_INLINE float log(float x) { return logf(x); }
 MF_INLINE float log1p(float x) { return log1pf(x); }

@@ -117,7 +117,9 @@ def sigmoid_backward(call: Sigmoid, saved: Tensor, upstream: Tensor, wanted: Seq
     return [_sigmoid(call, upstream.reshape(-1))]
 
 
-update = rule.update
+def update(state: rule.State, layout: Layout, evidence: Tensor) -> None:
+    addresses = [buffer.data_ptr() for buffer in state]
+    _build.update(torch.get_num_threads(), _support(layout), *addresses, evidence.data_ptr())
 
 
 def _structure(call: Structure, upstream: Tensor | None) -> Tensor:
@@ -165,8 +167,12 @@ def _matrix(matrix: Tensor | None, held: list[Tensor]) -> tuple[int, int, int]:
     return matrix.data_ptr(), _DTYPES[matrix.dtype], strides[0]
 
 
+def _support(layout: Layout) -> tuple[int, ...]:
+    return layout.packed.data_ptr(), *layout[1:]
+
+
 def _transition(theta: Tensor, layout: Layout, held: list[Tensor]) -> tuple[Any, ...]:
-    return layout.packed.data_ptr(), *layout[1:], _matrix(theta, held), theta.dim() == 2
+    return _support(layout), _matrix(theta, held), theta.dim() == 2
 
 
 def _model(call: Elbo | Product, held: list[Tensor]) -> tuple[Any, ...]:

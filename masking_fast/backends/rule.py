@@ -1,4 +1,7 @@
-"""The rule by which MaskingLoss learns, in plain PyTorch: the specification of its kernels."""
+"""The rule by which MaskingLoss learns, in plain PyTorch: the specification of its kernels.
+
+docs/maths.md gives the reason for each part. csrc/maths/learning.h holds the same constants.
+"""
 
 from typing import NamedTuple
 
@@ -10,68 +13,87 @@ from masking_fast.backends.jobs import Elbo
 from masking_fast.layout import Layout
 from masking_fast.transition import Transition
 
-SHARPNESS = 4
-FADE = 8
-PSEUDO_COUNTS = 20.0
-START_DIAGONAL = 4.0
-START_LEAK = 0.02
-TOTALS = 3  # after the cells, the evidence and the counts hold: votes for the leak, all votes, samples
+SHARPNESS = 8
+FADE, FADE_OFFSET = 4, 1024
+PSEUDO_COUNTS, TILT_PSEUDO_COUNTS, LEAK_PSEUDO_COUNTS = 30, 0.5, 100
+LEAST_LEAK, START_LEAK, MOST_LEAK = 0.001, 0.02, 0.3
+START_DIAGONAL, OFF_MASK_SHARE, LEAST_LEAD = 10.0, 1e-3, 1.25
+TINY = 1e-20
+
+TOTALS = 3  # after the cells' votes, evidence and counts hold: the leak's votes, their weight, the samples
 
 
 class State(NamedTuple):
     counts: Tensor  # [nnz + TOTALS]
-    prior: Tensor  # [nnz] pseudo-counts
+    prior: Tensor  # [nnz], each row summing to 1
+    least_tilt: Tensor  # [C]
     theta: Tensor  # [nnz]
     leak: Tensor  # []
 
 
 def start(layout: Layout, allowed: Tensor | None, given: Transition | None, learn: bool) -> State:
+    """The state before any sample: `given`, or else a transition that mostly keeps each label."""
     cells = layout.cells()
+    row_of, diagonal = cells.row_of.long(), cells.diagonal.long()
     if given is None:
-        share = torch.where(cells.row_of == cells.label_of, START_DIAGONAL, 1.0).float()
-        share = share if allowed is None else share.where(allowed, share / 1000)
+        on_mask = torch.ones_like(row_of, dtype=torch.bool) if allowed is None else allowed
+        share = torch.where(on_mask, 1.0, OFF_MASK_SHARE).float()
+        share[diagonal] = max(START_DIAGONAL, 2 * int(on_mask.sum()) / layout.classes)
     else:
-        share = given.values.clamp(min=1e-4) if learn else given.values
-    prior = PSEUDO_COUNTS * share / cells.row_of.bincount(share)[cells.row_of]
-    leak = (given and given.leak) or (START_LEAK if learn else 0.0)
-    return State(prior.new_zeros(layout.nnz + TOTALS), prior, prior.log(), prior.new_tensor(leak))
+        share = given.values
+    prior = share / row_of.bincount(share.double())[row_of].float()
+
+    flips = prior.index_fill(0, diagonal, 0)
+    top_flip = prior.new_zeros(layout.classes).scatter_reduce(0, row_of, flips, "amax")
+    least_tilt = (LEAST_LEAD * top_flip / prior[diagonal].clamp(min=TINY)).clamp(1e-6, 1)
+    leak = 0.0 if given is None else given.leak
+    leak = min(max(leak or START_LEAK, LEAST_LEAK), MOST_LEAK) if learn else leak
+    return State(prior.new_zeros(layout.nnz + TOTALS), prior, least_tilt, prior.log(), prior.new_tensor(leak))
 
 
 @torch.no_grad()
 def evidence(call: Elbo) -> Tensor:
-    """`[nnz + TOTALS]`: the votes of a batch."""
-    layout, cells, logits = call.layout, call.layout.cells(), reference.widen(call.logits)
+    """`[nnz + TOTALS]`: what a batch says. Soft targets share a sample out among their labels."""
+    layout, cells, leak = call.layout, call.layout.cells(), call.leak
     live, label = reference.live_labels(call.target, call.ignore_index)
-    p = logits.softmax(1)
+    p = reference.widen(call.logits).softmax(1)
     live = live & p.isfinite().all(1)
-    p = p.where(live[:, None], 1)
-    confidence = p.amax(1, keepdim=True)
-    sharp = (p / confidence) ** SHARPNESS
-    log_s = reference.log_transition(call.theta.to(p.dtype), layout)
-    leak = 0 if call.leak is None else call.leak
-    leaked = leak / layout.classes * sharp.sum(1, keepdim=True)
-    votes = p.new_zeros(layout.nnz)
+    p = p.where(live[:, None], 0)
+    votes, s = p**SHARPNESS, reference.log_transition(call.theta.to(p.dtype), layout).exp()
     if label is None:
         given = call.target.to(p.dtype).clamp(min=0)
         given = (given / given.sum(1, keepdim=True)).nan_to_num(0, 0, 0) * live[:, None]
-        raw = (1 - leak) * sharp[:, cells.row_of] * log_s.exp()
-        unit = given * confidence**2 / leaked.expand_as(p).index_add(1, cells.label_of, raw)
-        votes += (unit[:, cells.label_of] * raw).sum(0)
+        emitted = torch.zeros_like(p).index_add(1, cells.label_of, p[:, cells.row_of] * s)
+        votes = (votes[:, cells.row_of] * given[:, cells.label_of]).sum(0)
     else:
         given = live[:, None].to(p.dtype)
         cell, present = reference.column_cells(label, layout)
-        raw = (1 - leak) * sharp.gather(1, cells.row_of[cell].long()) * log_s[cell].exp() * present
-        unit = given * confidence**2 / (leaked + raw.sum(1, keepdim=True))
-        votes.index_add_(0, cell.flatten(), (unit * raw).flatten())
-    totals = torch.stack([(unit * leaked).sum(), (given * confidence**2).sum(), given.sum()])
-    return torch.cat([votes, totals]).float()
+        source = cells.row_of[cell].long()
+        emitted = (p.gather(1, source) * s[cell] * present).sum(1, keepdim=True)
+        votes = s.new_zeros(layout.nnz).index_add(
+            0, cell.flatten(), (votes.gather(1, source) * present).flatten()
+        )
+    floor = leak / layout.classes  # type: ignore[operator]  # a loss that learns has a leak
+    leaked = floor / ((1 - leak) * emitted + floor).clamp(min=TINY)  # type: ignore[operator]
+    weight = given * p.amax(1, keepdim=True) ** 2
+    return torch.cat([votes, torch.stack([(weight * leaked).sum(), weight.sum(), given.sum()])]).float()
 
 
 @torch.no_grad()
 def update(state: State, layout: Layout, evidence: Tensor) -> None:
-    counts = state.counts
-    seen, new = counts[-1], evidence[-1]
-    fade = (seen / (seen + new).clamp(min=1)) ** FADE
-    counts[:-1] *= fade
+    counts, prior, cells = state.counts, state.prior, layout.cells()
+    seen = counts[-1] + FADE_OFFSET
+    counts[:-1] *= (seen / (seen + evidence[-1])) ** FADE
     counts += evidence
-    state.theta.copy_((counts[:-TOTALS] + state.prior).log())
+    votes, (leak_votes, leak_weight, _) = counts[:-TOTALS], counts[-TOTALS:]
+    leak = (leak_votes + LEAK_PSEUDO_COUNTS * START_LEAK) / (leak_weight + LEAK_PSEUDO_COUNTS)
+    state.leak.copy_(leak.clamp(LEAST_LEAK, MOST_LEAK))
+
+    total = votes.new_zeros(layout.classes).index_add(0, cells.row_of, votes)
+    diagonal, stay = votes[cells.diagonal], prior[cells.diagonal]
+    stayed, flipped = (diagonal * (1 - stay)).sum(), ((total - diagonal) * stay).sum()
+    tilt = state.least_tilt.clamp(min=(stayed + TILT_PSEUDO_COUNTS) / (flipped + TILT_PSEUDO_COUNTS))
+    tilt = tilt.where(diagonal > 0, 1)
+    pooled = prior.index_put((cells.diagonal,), stay * tilt) / (1 + (tilt - 1) * stay)[cells.row_of]
+    trust = (total.mean() / (total + TINY)).sqrt().where(diagonal > 0, 0)
+    state.theta.copy_((PSEUDO_COUNTS * pooled + trust[cells.row_of] * votes).log())
