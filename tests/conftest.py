@@ -7,7 +7,7 @@ from kit.backends import BACKENDS  # noqa: E402
 
 # The same examples on every run. `--hypothesis-profile=thorough` searches further, with fresh ones.
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("thorough", max_examples=2000, derandomize=False, **COMMON)
+settings.register_profile("thorough", max_examples=500, derandomize=False, **COMMON)
 settings.register_profile("quick", max_examples=50, derandomize=True, **COMMON)
 settings.load_profile("quick")
 

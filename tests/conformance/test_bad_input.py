@@ -1,5 +1,6 @@
 """Bad input raises an error that names the argument and the value, and never reaches a kernel."""
 
+import contextlib
 import math
 
 import pytest
@@ -96,6 +97,17 @@ def test_a_target_out_of_range_in_another_thread_s_share(draw):
     problem["target"][-1] = 12345
     with threads(2), raises_naming(IndexError, "target", "12345"):
         mf.masking_loss(**problem)
+
+
+@pytest.mark.usefixtures("host_checks")
+def test_a_target_overwritten_behind_autograd_s_back_is_never_a_stray_index(draw):
+    problem = draw(MASK, 21)
+    problem["logits"].requires_grad_()
+    loss = mf.masking_loss(**problem)
+    problem["target"].numpy()[:] = 10**9
+    with contextlib.suppress(IndexError):
+        loss.backward()
+        assert problem["logits"].grad.isfinite().all()
 
 
 @pytest.mark.usefixtures("host_checks")

@@ -147,6 +147,21 @@ def test_a_backward_that_comes_after_another_step(criterion, batch):
     assert not torch.equal(learned(criterion), between)
 
 
+UNTRACEABLE = pytest.mark.xfail(reason="a reentrant repeat cannot tell which forward it repeats", strict=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=UNTRACEABLE)])
+def test_a_checkpointed_backward_after_another_step_and_forward(criterion, batch, reentrant):
+    # The order of a pipeline schedule.
+    logits, target = batch
+    expected = frozen_gradient(criterion, logits, target)
+    pending = checkpoint(criterion, logits.requires_grad_(), target, use_reentrant=reentrant)
+    step(criterion, logits, target)
+    criterion(logits, target)
+    pending.backward()
+    torch.testing.assert_close(logits.grad, expected)
+
+
 @pytest.mark.parametrize("scale", [65536.0, -1.0, 0.0, math.inf])
 def test_learning_ignores_the_upstream_gradient(criterion, batch, after_one_step, scale):
     step(criterion, *batch, scale=scale)

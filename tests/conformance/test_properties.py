@@ -39,6 +39,23 @@ def test_masking_loss_matches_the_reference(draw, mask, batch, options):
     check(mf.masking_loss, draw(mask, batch, **options))
 
 
+@given(
+    mask=random_masks,
+    batch=batches,
+    options=st.fixed_dictionaries(COMMON | LOSS | {"scale": st.sampled_from([10.0, 40.0, 150.0])}),
+    spread=st.sampled_from([1.0, 30.0]),
+    holes=st.booleans(),
+)
+def test_values_whose_probabilities_underflow(draw, mask, batch, options, spread, holes):
+    problem = draw(mask, batch, **options | {"tensor_leak": False})  # Its gradient, 1/P, would overflow.
+    problem["transition_logits"] *= spread
+    if holes:
+        true, given = problem.get("support", mask).indices()
+        problem["transition_logits"][..., (true != given) & (given % 2 == 0)] = -math.inf
+        problem["logits"][:, 1::3] = -math.inf
+    check(mf.masking_loss, problem, slack=options["scale"], negligible=1e-12)
+
+
 @given(mask=random_masks, batch=batches, options=st.fixed_dictionaries(COMMON))
 def test_the_elbo_is_one_cell_of_the_product_and_the_leak_bounds_it(draw, mask, batch, options):
     problem = draw(mask, batch, structure_weight=0.0, **options)

@@ -47,6 +47,8 @@ def term_sizes(name, expected, problem):
     """How large the terms are that were summed into each cell of a result: its error grows with them."""
     if name == "value":
         return expected.abs() + 1
+    if name == "leak":  # A term from each cell of the product at most, and they can cancel exactly.
+        return largest(expected) + 1 + problem["logits"].numel() ** 0.5
     if name != "logits":
         return largest(expected) + 1
     # A gradient cell is posterior − softmax, so the many tiny cells of a long row are checked too.
@@ -56,10 +58,11 @@ def term_sizes(name, expected, problem):
     return expected.abs() + row_size * logits.softmax(axis).nan_to_num(0)
 
 
-def check(op, problem, *, upstream=upstream_like, slack=1.0, truth=None):
+def check(op, problem, *, upstream=upstream_like, slack=1.0, negligible=0.0, truth=None):
     """Asserts that `op` gives what `truth` (itself, by default) gives in float64 on the reference.
 
-    `slack` widens the tolerance where the problem itself is ill-conditioned. Returns the results.
+    `slack` widens the tolerance where the problem itself is ill-conditioned, and errors under
+    `negligible` pass in any cell. Returns the results.
     """
     actual = evaluate(op, problem, upstream)
     exact = in_float64(problem)
@@ -74,7 +77,7 @@ def check(op, problem, *, upstream=upstream_like, slack=1.0, truth=None):
         allowed = (
             slack * ARITHMETIC * term_sizes(name, expected[name].abs().maximum(sizes[name].abs()), exact)
         )
-        assert_within(result, expected[name], allowed, name)
+        assert_within(result, expected[name], allowed + negligible, name)
     return actual
 
 
