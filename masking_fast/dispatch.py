@@ -25,7 +25,7 @@ def run(call: Call) -> Tensor:
     backend = choose(inputs[0], _obstacle(call))
     if backend == "reference":
         call = value_checks.checked(call)
-        if not isinstance(call, Elbo) or call.learner is None:
+        if not _learns(call):
             return getattr(reference, name)(call)
     if torch.compiler.is_compiling() or _intercepted(inputs):
         return getattr(torch.ops.masking_fast, name)(*flatten(call), backend)[0]
@@ -35,6 +35,10 @@ def run(call: Call) -> Tensor:
 def flatten(call: Call) -> list[Any]:
     """A call as its operator's arguments, less the last: the name of the back end."""
     return [item for field in call for item in (field if isinstance(field, Layout) else [field])]
+
+
+def _learns(call: Call) -> bool:
+    return isinstance(call, Elbo) and call.learner is not None
 
 
 def _obstacle(call: Call) -> str | None:
@@ -76,16 +80,19 @@ class _Eager(torch.autograd.Function):
         call, backend = arguments[-1]
         name, count = JOBS[type(call)]
         result, saved = getattr(KERNELS[backend], f"{name}_forward")(call)
-        ctx.save_for_backward(*arguments[:-1], saved)
-        ctx.job = type(call), call[count:], backend
-        ctx.first = True
+        tensors = *arguments[:-1], saved
+        # Activation checkpointing makes saved tensors again, and by then a learner may have moved on.
+        # So all that came from it, which is all but the logits and the target, is kept out of its reach.
+        remade = 2 if _learns(call) else len(tensors)
+        ctx.save_for_backward(*tensors[:remade])
+        ctx.job = [type(call), call[count:], backend, tensors[remade:], True]
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        kind, settings, backend = ctx.job
-        *inputs, saved = ctx.saved_tensors
-        first, ctx.first = ctx.first, False
+        kind, settings, backend, kept, first = job = ctx.job
+        *inputs, saved = *ctx.saved_tensors, *kept
+        job[3:] = kept if torch._C._autograd._get_current_graph_task_keep_graph() else (), False
         call = kind(*inputs, *settings)
         return *_backward(call, backend, saved, upstream, ctx.needs_input_grad[:-1], first), None
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from masking_fast.transition import Transition
 
 FORMAT_VERSION = 1
 _CPU = torch.device("cpu")
+_parts = itemgetter(*rule.State._fields)
 
 
 class MaskingLoss(nn.Module):
@@ -75,7 +77,7 @@ class MaskingLoss(nn.Module):
             transition = transition.on(self.support)
         with torch.inference_mode(False):
             state = rule.start(layout, allowed, transition, learn)._asdict()
-        self._sizes = {name: buffer.numel() for name, buffer in state.items()}
+        self._shapes = {name: buffer.shape for name, buffer in state.items()}
         for name, buffer in state.items():
             self.register_buffer(name, buffer)
         self.register_buffer("weight", weight)
@@ -86,9 +88,11 @@ class MaskingLoss(nn.Module):
         layout, allowed = checks.support_of(self.mask, self.support, device)
         rows, weight = checks.logit_rows(input, layout.classes), self._buffers["weight"]
         learns = self.learn and self.training and input.requires_grad and torch.is_grad_enabled()
-        if learns and torch._C._are_functorch_transforms_active():
-            raise RuntimeError("MaskingLoss cannot learn under torch.func transforms; call its eval() first")
-        if torch.compiler.is_compiling():
+        if torch._C._are_functorch_transforms_active():
+            if learns:
+                raise RuntimeError("MaskingLoss cannot learn under torch.func transforms; call eval() first")
+            theta, leak = self.theta.to(device, copy=True), self.leak.to(device, copy=True)
+        elif torch.compiler.is_compiling():
             theta, leak = learners.snapshot(self._handle, rows.detach(), layout.nnz)
         else:
             theta, leak = self._snapshot(device)
@@ -143,33 +147,39 @@ class MaskingLoss(nn.Module):
     def _attach(self) -> None:
         self._handle = learners.register(self)
         self._seen: list[tuple[Tensor, Tensor]] = []  # the latest snapshot
+        self._vetted: tuple[list[Any], Any] = [], None  # where the buffers were, and the state found there
 
-    def _buffer(self, name: str, device: torch.device) -> Tensor:
-        """A part of the state, on `device` and fit for a kernel to write, whatever has been done to it."""
-        buffer: Any = self._buffers[name]
-        if buffer.numel() != self._sizes[name]:
-            raise ValueError(
-                f"the buffer {name} must have {self._sizes[name]} elements, got {buffer.numel()}"
-            )
-        fits = buffer.dtype == torch.float32 and buffer.device == device and buffer.is_contiguous()
-        if not fits or buffer.is_inference():
-            with torch.inference_mode(False):
-                buffer = self._buffers[name] = buffer.to(device, torch.float32, copy=True).contiguous()
-        return buffer
+    def _state(self, device: torch.device) -> rule.State:
+        """The buffers, on `device` and fit for a kernel to write, whatever has been done to them."""
+        buffers: dict[str, Any] = self._buffers
+        where, state = self._vetted
+        if where == [device, *map(Tensor.data_ptr, _parts(buffers))]:
+            return state
+        with torch.inference_mode(False):
+            for name, shape in self._shapes.items():
+                buffer = buffers[name]
+                if buffer.shape != shape:
+                    raise ValueError(
+                        f"the buffer {name} must have shape {list(shape)}, got {list(buffer.shape)}"
+                    )
+                buffers[name] = buffer.to(device, torch.float32, copy=buffer.is_inference()).contiguous()
+            state = rule.State._make(buffer.detach() for buffer in _parts(buffers))
+        self._vetted = [device, *map(Tensor.data_ptr, state)], state
+        return state
 
     def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
         # Activation checkpointing repeats a forward pass inside the backward pass, which may have learned
         # from another call by then. The repeat must see what the first pass saw.
         if torch._C._current_graph_task_id() < 0 or not self._seen:
-            self._seen[:] = [(self._buffer("theta", device).clone(), self._buffer("leak", device).clone())]
+            state = self._state(device)
+            self._seen[:] = [(state.theta.clone(), state.leak.clone())]
         return self._seen[0]
 
     def _learn(self, evidence: Tensor, backend: str) -> None:
         if self.sync and dist.is_available() and dist.is_initialized():
             dist.all_reduce(evidence, group=self.process_group)
         device = evidence.device
-        state = rule.State._make([self._buffer(name, device) for name in rule.State._fields])
-        KERNELS[backend].update(state, self.support.layout(device), evidence)
+        KERNELS[backend].update(self._state(device), self.support.layout(device), evidence)
 
     # Moving, copying and saving
 

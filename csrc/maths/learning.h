@@ -7,15 +7,20 @@
 namespace mf {
 
 constexpr float kFadeOffset = 1024.f;
-constexpr float kPseudoCounts = 30.f, kTiltPseudoCounts = 0.5f;
+constexpr float kPseudoCounts = 40.f, kTiltPseudoCounts = 2.5f;
 constexpr float kLeakPseudoCounts = 100.f, kLeastLeak = 0.001f, kMostLeak = 0.3f, kStartLeak = 0.02f;
 constexpr float kTiny = 1e-20f;
+
+template <class F>
+MF_INLINE F eighth_power(F x) {
+  F square = x * x, fourth = square * square;
+  return fourth * fourth;
+}
 
 // A sample's vote for the cell [y, its label], from softmax(z)[y].
 template <class F>
 MF_INLINE F vote(F p) {
-  F square = p * p, fourth = square * square;
-  return fourth * fourth;
+  return eighth_power(p);
 }
 
 // How much a sample says about the leak: its largest probability, squared. `sum` is of exp(z - max z).
@@ -26,8 +31,7 @@ MF_INLINE F leak_weight(F sum) {
 
 // What is left of the counts when `batch` more samples follow the `seen` so far.
 MF_INLINE float fade(float seen, float batch) {
-  float ratio = (seen + kFadeOffset) / (seen + batch + kFadeOffset), square = ratio * ratio;
-  return square * square;
+  return eighth_power((seen + kFadeOffset) / (seen + batch + kFadeOffset));
 }
 
 MF_INLINE float estimate_leak(float leak_votes, float weight) {

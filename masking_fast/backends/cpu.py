@@ -160,7 +160,7 @@ def _matrix(matrix: Tensor | None, held: list[Tensor]) -> tuple[int, int, int]:
     if matrix is None:
         return _ABSENT
     strides = matrix.stride()
-    if strides[-1] != 1:
+    if strides[-1] != 1 or matrix.is_neg():
         matrix = empty(matrix.shape, matrix.dtype).copy_(matrix)
         strides = matrix.stride()
     held.append(matrix)
