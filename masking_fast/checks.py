@@ -114,7 +114,7 @@ def leak_tensor(leak: Any, logits: Tensor) -> Tensor | None:
     if not isinstance(leak, Tensor):
         if fraction("leak", leak) == 0:
             return None
-        return logits.new_full((), float(leak), dtype=_loss_dtype(logits))
+        return torch.scalar_tensor(float(leak), dtype=_loss_dtype(logits), device=logits.device)
     if floats("leak", leak).numel() != 1:
         raise ValueError(f"leak must be a single number, got shape {list(leak.shape)}")
     return (leak.reshape(()) if leak.dim() else leak).to(logits.device, _loss_dtype(logits))

@@ -65,6 +65,13 @@ struct Saved {
     return model.transition.per_sample ? model.rows * support.widest_column : support.nnz;
   }
   float* operator[](Field field) const { return fields + field * rows; }
+
+  // A shared s, in label order.
+  Scratch<float> exponentiate(const Support& support) const {
+    Scratch<float> s(support.nnz);
+    each_vector(support.nnz, [&](int64_t i, auto n) MF_LAMBDA { store(s + i, exp(load(log_s + i, n)), n); });
+    return s;
+  }
 };
 
 // One thread's sums over its rows.

@@ -1,5 +1,6 @@
 // The k logits that can emit a hard label. Short columns are worked a tile at a time with one row in
-// each lane, so nothing is reduced across lanes; a long column fills the lanes by itself.
+// each lane, so nothing is reduced across lanes; a long column fills the lanes by itself. One that
+// spans the row shares the row's exponentials, in linear space, unless its sum is too small for that.
 #pragma once
 
 #include "../maths/learning.h"
@@ -14,6 +15,7 @@ enum class Tally { kNothing, kGradient, kVotes };
 struct Column {
   const int32_t* source;
   const float* log_s;
+  const float* s;  // only for a long column of every class, under a shared theta
   float* tally;
   int64_t size;  // 0 for a row that is skipped
 
@@ -26,11 +28,11 @@ struct Slopes {
   Vec shift, softmax_scale, column_shift, share_scale, vote_scale;
 };
 
-// The gradient in a source's logit, and what the cell adds to its tally.
-template <Tally kTally>
-MF_INLINE std::pair<Vec, Vec> source_gradient(Vec logit, Vec log_s, const Slopes& row) {
+// The gradient in a source's logit, and what the cell adds to its tally. `cell` is ln s, or if kLinear, s.
+template <Tally kTally, bool kLinear = false>
+MF_INLINE std::pair<Vec, Vec> source_gradient(Vec logit, Vec cell, const Slopes& row) {
   Vec shifted = logit - row.shift, unscaled = exp(shifted);
-  Vec share = row.share_scale * exp((shifted + log_s) - row.column_shift);
+  Vec share = row.share_scale * (kLinear ? unscaled * cell : exp((shifted + cell) - row.column_shift));
   Vec gradient = row.softmax_scale * unscaled - share;
   if constexpr (kTally != Tally::kVotes) return {gradient, -share};
   else return {gradient, vote(weighted(row.vote_scale, unscaled))};
@@ -112,19 +114,38 @@ LogSum<Vec> long_column_sum(const T* logits, const Column& column, Vec row_shift
     for (int64_t i = 0; i < size; i += kLanes) block.sum += exp(load(terms + i) - block.shift);
     lanes = begin ? merge(lanes, block) : block;
   });
-  return {lanes.shift, across<Add>(lanes.sum)};
+  return join_lanes(lanes);
 }
 
-template <Tally kTally, class T>
+// The sums of a row and of a column that spans it, from one pass; the column's has a shift of 0.
+template <class T>
+std::pair<LogSum<Vec>, LogSum<Vec>> row_and_column_sums(const T* logits, const Column& column) {
+  LogSum<Vec> row, emitted;
+  each_block(logits, column.size, [&](int64_t begin, int64_t size, Vec shift) MF_LAMBDA {
+    const T* z = logits + begin;
+    const float* s = column.s + begin;
+    Vec sum = 0.f, emitted_sum = 0.f;
+    each_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
+      prefetch(z + i);
+      Vec unscaled = padded(exp(load(z + i, n) - shift), n, 0.f);
+      sum += unscaled, emitted_sum += unscaled * load(s + i, n);
+    });
+    row = merge(row, {shift, sum}), emitted = merge(emitted, {shift, emitted_sum});
+  });
+  return {join_lanes(row), {0.f, across<Add>(emitted.sum)}};
+}
+
+template <Tally kTally, bool kLinear, class T>
 void long_column_gradient(const T* logits, T* gradient, const Column& column, Slopes row) {
   alignas(64) T scattered[kBlock];
   bool direct = gradient && column.contiguous();
   each_column_block(logits, column, [&](int64_t begin, int64_t size, const T* z) MF_LAMBDA {
     T* out = direct ? gradient + column.source[begin] : scattered;
-    const float* log_s = column.log_s + begin;
+    const float* cells = (kLinear ? column.s : column.log_s) + begin;
     float* tallies = kTally == Tally::kNothing ? nullptr : column.tally + begin;
     each_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
-      auto [slope, tally] = source_gradient<kTally>(load(z + i, n), load(log_s + i, n), row);
+      if constexpr (kLinear) prefetch(z + i);
+      auto [slope, tally] = source_gradient<kTally, kLinear>(load(z + i, n), load(cells + i, n), row);
       store(out + i, slope, n);
       if constexpr (kTally != Tally::kNothing) store(tallies + i, load(tallies + i, n) + tally, n);
     });

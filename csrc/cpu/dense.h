@@ -178,14 +178,10 @@ class Dense {
         model_(elbo.model),
         support_(model_.transition.support),
         log_s_(saved.log_s),
-        s_(model_.transition.per_sample ? 0 : support_.nnz),
+        s_(model_.transition.per_sample ? Scratch<float>() : saved.exponentiate(support_)),
         team_(team),
         parts_(team.parts(model_.rows * (6 * support_.classes + support_.nnz),
-                          (model_.rows + kLanes - 1) / kLanes)) {
-    if (model_.transition.per_sample) return;
-    each_vector(support_.nnz,
-                [&](int64_t i, auto n) MF_LAMBDA { store(s_ + i, exp(load(log_s_ + i, n)), n); });
-  }
+                          (model_.rows + kLanes - 1) / kLanes)) {}
 
   void product_forward(const Matrix& out) {
     each_dense_tile(nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec, float*, Sums&) {

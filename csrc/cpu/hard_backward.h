@@ -12,6 +12,7 @@ class HardBackward {
   const Model& model_;
   const Support& support_;
   Saved saved_;
+  Columns columns_;
   Upstream upstream_;
   const Gradients& out_;
 
@@ -34,6 +35,7 @@ class HardBackward {
         model_(elbo.model),
         support_(model_.transition.support),
         saved_(saved),
+        columns_(model_, saved),
         upstream_(upstream),
         out_(out) {}
 
@@ -116,7 +118,7 @@ class HardBackward {
       int64_t row = tile.row[lane];
       const T* logits = row_of<T>(model_.logits, row);
       T* gradient = gradient_of(row);
-      Column& column = columns[lane] = column_of(model_, saved_, row, tile.label[lane]);
+      Column& column = columns[lane] = columns_.of(row, tile.label[lane]);
       if (draws) column.tally = draws->tallies + lane * support_.widest_column;
       else if (tally) column.tally = tally + (column.source - support_.source);
       scale[lane] = scale_of(row, tile.label[lane]);
@@ -128,7 +130,9 @@ class HardBackward {
       if (is_short) short_columns.gather(lane, logits, column);
       if (gradient && with_softmax && (is_short || column.size < support_.classes))
         write_softmax(logits, gradient, support_.classes, own.shift, own.softmax_scale);
-      if (!is_short) long_column_gradient<kTally>(logits, gradient, column, own);
+      if (column.s && fields[Saved::kColumnShift][lane] == 0)
+        long_column_gradient<kTally, true>(logits, gradient, column, own);
+      else if (!is_short) long_column_gradient<kTally, false>(logits, gradient, column, own);
     }
 
     short_columns.template differentiate<kTally>(

@@ -23,14 +23,27 @@ inline int hard_parts(Team team, const Model& model) {
   return team.parts(model.rows * (support.classes + kRowWork + draw));
 }
 
-MF_INLINE Column column_of(const Model& model, const Saved& saved, int64_t row, int32_t label) {
-  if (label == kSkipped) return {nullptr, nullptr, nullptr, 0};
-  const Support& support = model.transition.support;
-  int64_t begin = support.column_start[label];
-  return {support.source + begin,
-          saved.log_s + (model.transition.per_sample ? row * support.widest_column : begin), nullptr,
-          support.column_start[label + 1] - begin};
-}
+// Finds each row's column in what the forward pass saves.
+class Columns {
+  const Support& support_;
+  const float* log_s_;
+  bool per_sample_;
+  Scratch<float> s_;
+
+ public:
+  Columns(const Model& model, const Saved& saved)
+      : support_(model.transition.support), log_s_(saved.log_s), per_sample_(model.transition.per_sample) {
+    if (!per_sample_ && support_.widest_column == support_.classes && support_.classes > kShortRow)
+      s_ = saved.exponentiate(support_);
+  }
+
+  MF_INLINE Column of(int64_t row, int32_t label) const {
+    if (label == kSkipped) return {};
+    int64_t begin = support_.column_start[label], size = support_.column_start[label + 1] - begin;
+    return {support_.source + begin, log_s_ + (per_sample_ ? row * support_.widest_column : begin),
+            s_ && size == support_.classes ? s_ + begin : nullptr, nullptr, size};
+  }
+};
 
 // Calls body(place in the column, cell in the chunk) for the cells of a label's column that a chunk holds.
 template <class Body>
@@ -47,6 +60,7 @@ class HardForward {
   const Model& model_;
   const Support& support_;
   Saved saved_;
+  Columns columns_;
   Losses losses_;
   Leak leak_;
   float shared_structure_;
@@ -59,6 +73,7 @@ class HardForward {
         model_(elbo.model),
         support_(model_.transition.support),
         saved_(saved),
+        columns_(model_, saved),
         losses_{elbo, losses},
         leak_(leak_of(model_)),
         shared_structure_(shared_structure) {}
@@ -115,19 +130,26 @@ class HardForward {
       logits[lane] = row_of<T>(model_.logits, first_row + std::min(lane, rows - 1));
     for (int lane = 0; lane < rows; ++lane) {
       int32_t label = label_of(elbo_.target, first_row + lane, support_.classes);
-      columns[lane] = column_of(model_, saved_, first_row + lane, label);
+      columns[lane] = columns_.of(first_row + lane, label);
       mass[lane] = mass_of(elbo_.target, label);
       live[lane] = label != kSkipped;
       if (chunk && label != kSkipped) structures[lane] = draw(first_row + lane, label, *chunk);
     }
 
-    bool short_rows = support_.classes <= kBlock / 2 && 2 * rows > kLanes;
+    bool short_rows = support_.classes <= kShortRow && 2 * rows > kLanes;
     LogSum<Vec> row = short_rows ? short_row_sums(logits, support_.classes) : LogSum<Vec>{};
     ShortColumns<T> short_columns(support_);
     LogSum<Vec> long_columns;
     for (int lane = 0; lane < rows; ++lane) {
       const Column& column = columns[lane];
       if (column.size == 0) continue;
+      if (column.s && !stretches_per_row_) {
+        auto [whole, emitted] = row_and_column_sums(logits[lane], column);
+        if (any(kLinearLimit < emitted.sum)) {
+          take_lane(row, lane, whole), take_lane(long_columns, lane, emitted);
+          continue;
+        }
+      }
       if (!short_rows) take_lane(row, lane, long_row(first_row + lane));
       if (column.size <= kShortColumn) short_columns.gather(lane, logits[lane], column);
       else take_lane(long_columns, lane, long_column_sum(logits[lane], column, row.shift.v[lane]));

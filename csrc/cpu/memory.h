@@ -48,7 +48,15 @@ struct Codec<float> {
 template <>
 struct Codec<Bfloat16> {
   using Bits = Halves;
-  static MF_INLINE Vec decode(Bits bits) { return (Floats)(widen(bits) << 16); }
+  static MF_INLINE Vec decode(Bits bits) {
+#if defined(MF_AVX512)
+    const Words to_high_half = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return (Floats)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)to_high_half,
+                                                  _mm512_castsi256_si512((__m256i)bits));
+#else
+    return (Floats)(widen(bits) << 16);
+#endif
+  }
   static MF_INLINE Bits encode(Vec x) {
 #if defined(MF_AVX512)
     if (__builtin_expect(__builtin_cpu_supports("avx512bf16"), 1)) {  // not worth a fourth build
@@ -165,8 +173,6 @@ MF_INLINE void store(T* to, Vec x, int n) {
 // x in the first n lanes and `fill` in the rest.
 MF_INLINE Vec padded(Vec x, Whole, float) { return x; }
 MF_INLINE Vec padded(Vec x, int n, float fill) { return select(first(n), x, fill); }
-
-#define MF_LAMBDA __attribute__((always_inline))
 
 // Calls body(offset, lanes) for each vector of `size` elements.
 template <class Body>

@@ -10,17 +10,42 @@ namespace mf::MF_ISA {
 // Logits go in blocks that stay in the first-level cache between the maximum and the sum, so memory is
 // read once; the next block is fetched while this one's exponentials are taken.
 constexpr int64_t kBlock = 1024;
+constexpr int64_t kShortRow = 512;  // up to here, a whole tile of rows stays in that cache
 
 // An address as a number: fetching past the end of the logits is harmless, but pointing there is not.
-MF_INLINE void prefetch(const void* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + bytes));
+MF_INLINE void prefetch(const void* reading) {
+  constexpr uintptr_t kBytesAhead = 12288;
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(reading) + kBytesAhead));
 }
 
-// Each lane's largest logit.
+// The largest logit, in some lane. 16-bit floats are compared as integers, twice as many at a time and with
+// no decoding: the largest is the greatest, unless all are negative, and then it is the least. `size` is a
+// multiple of 4 * kLanes.
+template <class T>
+MF_INLINE Vec packed_max(const T* logits, int64_t size) {
+  using Packed = int16_t __attribute__((vector_size(4 * kLanes)));
+  Packed greatest = Packed{} + int16_t{INT16_MIN}, least = Packed{} + int16_t{INT16_MAX};
+  for (int64_t i = 0; i < size; i += 4 * kLanes) {
+    Packed a, b;
+    std::memcpy(&a, logits + i, sizeof a);
+    std::memcpy(&b, logits + i + 2 * kLanes, sizeof b);
+    Packed high = a > b ? a : b, low = a < b ? a : b;
+    greatest = high > greatest ? high : greatest;
+    least = low < least ? low : least;
+  }
+  Packed largest = greatest < 0 ? least : greatest;
+  T halves[2 * kLanes];
+  std::memcpy(halves, &largest, sizeof halves);
+  return max(load(halves), load(halves + kLanes));
+}
+
+// The largest logit, in some lane.
 template <class T>
 MF_INLINE Vec lane_max(const T* logits, int64_t size) {
   Vec a = kLowest, b = kLowest;
   int64_t i = 0;
+  if constexpr (sizeof(T) == 2)
+    if (size >= 8 * kLanes) a = packed_max(logits, i = size & -(4 * kLanes));
   for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
     a = max(a, max(load(logits + i), load(logits + i + kLanes)));
     b = max(b, max(load(logits + i + 2 * kLanes), load(logits + i + 3 * kLanes)));
@@ -35,28 +60,38 @@ template <class T>
 MF_INLINE Vec lane_sum(const T* logits, int64_t size, Vec shift) {
   Vec sum = 0.f;
   each_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
-    prefetch(logits + i, 4 * kBlock);
+    prefetch(logits + i);
     sum += padded(exp(load(logits + i, n) - shift), n, 0.f);
   });
   return sum;
 }
 
-// Joins the lanes of one sum, and leaves the result in every lane.
-MF_INLINE LogSum<Vec> join_lanes(LogSum<Vec> lanes) {
-  Vec shift = across<Max>(lanes.shift);
-  return {shift, across<Add>(lanes.sum * exp(lanes.shift - shift))};
+// Adds up the lanes of a sum that has one shift, and leaves the result in every lane.
+MF_INLINE LogSum<Vec> join_lanes(LogSum<Vec> lanes) { return {lanes.shift, across<Add>(lanes.sum)}; }
+
+// Calls body(first logit, logits, their largest) for each block. The largest is found a block ahead, so that
+// its chain of comparisons runs beside the exponentials of the block before.
+template <class T, class Body>
+MF_INLINE void each_block(const T* logits, int64_t size, Body body) {
+  auto largest = [&](int64_t begin) MF_LAMBDA {
+    return across<Max>(lane_max(logits + begin, std::min(kBlock, size - begin)));
+  };
+  Vec next = largest(0);
+  for (int64_t begin = 0; begin < size; begin += kBlock) {
+    Vec shift = next;
+    if (begin + kBlock < size) next = largest(begin + kBlock);
+    body(begin, std::min(kBlock, size - begin), shift);
+  }
 }
 
-// Each lane's sum over a stretch of a long row.
+// Each lane's sum over a stretch of a long row. All lanes have the same shift.
 template <class T>
 LogSum<Vec> long_row_sum(const T* logits, int64_t size) {
   LogSum<Vec> lanes;
-  for (int64_t begin = 0; begin < size; begin += kBlock) {
-    int64_t length = std::min(kBlock, size - begin);
-    Vec shift = lane_max(logits + begin, length);
+  each_block(logits, size, [&](int64_t begin, int64_t length, Vec shift) MF_LAMBDA {
     LogSum<Vec> block{shift, lane_sum(logits + begin, length, shift)};
     lanes = begin ? merge(lanes, block) : block;
-  }
+  });
   return lanes;
 }
 
@@ -72,11 +107,14 @@ MF_INLINE LogSum<Vec> short_row_sums(const T* const* rows, int64_t size) {
   return {shift, across_each<Add>(square)};
 }
 
-// out = scale * exp(logits - shift)
+// out = scale * exp(logits - shift). Rounding to 16 bits hides the error of the shorter polynomial.
 template <class T>
 MF_INLINE void write_softmax(const T* logits, T* out, int64_t size, Vec shift, Vec scale) {
-  each_vector(size, [&](int64_t i, auto n)
-                        MF_LAMBDA { store(out + i, scale * exp(load(logits + i, n) - shift), n); });
+  std::conditional_t<sizeof(T) == 2, ScaledExp<kRoughExp2>, ScaledExp<kExp2>> scaled_exp(scale);
+  each_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
+    prefetch(logits + i);
+    store(out + i, scaled_exp(load(logits + i, n) - shift), n);
+  });
 }
 
 }  // namespace mf::MF_ISA

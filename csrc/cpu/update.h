@@ -18,7 +18,7 @@ class Update {
   Scratch<float> all_, diagonal_, stay_;  // per row
 
   template <class Body>
-  void each_block(Team team, int parts, Body body) const {
+  void each_run(Team team, int parts, Body body) const {
     team.run(parts, [&](int part) {
       Range cells = share_cells(support_, part, parts);
       if (cells.size() == 0) return;
@@ -96,7 +96,7 @@ class Update {
     };
     int parts = team.parts(support_.nnz * kCellWork / 2);
     std::vector<Pooled> pooled(parts);
-    each_block(team, parts, [&](Range rows, Range cells, int part) {
+    each_run(team, parts, [&](Range rows, Range cells, int part) {
       each_vector(cells.size(), [=](int64_t i, auto n) MF_LAMBDA {
         store(counts + cells.begin + i,
               keep * load(counts + cells.begin + i, n) + load(evidence + cells.begin + i, n), n);
@@ -111,7 +111,7 @@ class Update {
 
     float tilt = estimate_tilt(float(total(pooled, &Pooled::stayed)), float(total(pooled, &Pooled::flipped)));
     float mean_votes = float(total(pooled, &Pooled::all) / support_.classes);
-    each_block(team, parts, [&](Range rows, Range cells, int) {
+    each_run(team, parts, [&](Range rows, Range cells, int) {
       mix_rows(rows, tilt, mean_votes);
       each_vector(cells.size(), [=](int64_t i, auto n) MF_LAMBDA {
         store(theta + cells.begin + i, log(load(theta + cells.begin + i, n)), n);

@@ -11,6 +11,8 @@
 
 #include "../maths/scalar.h"
 
+#define MF_LAMBDA __attribute__((always_inline))
+
 namespace mf::MF_ISA {
 
 #if defined(MF_AVX512)

@@ -19,6 +19,7 @@ _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _ABSENT = (0, 0, 0)
 _HUGE_PAGES_FROM = 2**20  # elements
 _CPU = torch.device("cpu")
+_SCALAR = torch.zeros((), dtype=torch.float32, device=_CPU)  # the quickest way to a fresh one is a clone
 
 _BUILDS = dict(_kernels.cpu_kernels())
 _build = next(iter(_BUILDS.values()))
@@ -59,7 +60,7 @@ def saved_size(call: Call) -> int:
 
 
 def elbo_forward(call: Elbo) -> tuple[Tensor, Tensor]:
-    loss = empty(() if call.reduction else call.logits.shape[:1], torch.float32)
+    loss = _SCALAR.clone() if call.reduction else empty(call.logits.shape[:1], torch.float32)
     saved = empty((saved_size(call),), torch.float32)
     held: list[Tensor] = []
     _build.elbo_forward(torch.get_num_threads(), _elbo(call, held), loss.data_ptr(), saved.data_ptr())
