@@ -74,5 +74,13 @@ class Transition:
         dense[tuple(self.support.indices())] = self.probabilities()
         return dense
 
+    def distance(self, other: "Transition") -> float:
+        """The total variation between the two, leaks included, as a mean over the true classes."""
+        support = self.support | other.support
+        classes = support.num_classes
+        stored = (self.on(support).probabilities() - other.on(support).probabilities()).abs().sum().item()
+        elsewhere = (classes * classes - support.nnz) * abs(self.leak - other.leak) / classes
+        return (stored + elsewhere) / (2 * classes)
+
     def __repr__(self) -> str:
         return f"Transition(support={self.support}, leak={self.leak:.4g})"

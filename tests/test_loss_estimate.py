@@ -63,7 +63,7 @@ def test_data_overrules_the_mask_on_a_wider_support():
 
 
 def test_a_class_with_no_sample_keeps_its_prior_and_a_rare_one_learns():
-    logits, target = noisy_batch(TRUTH, SAMPLES, margin=20.0)
+    logits, target = noisy_batch(TRUTH, SAMPLES, margin=10.0)
     true = logits.argmax(1)
     kept = (true != 4) & ((true != 7) | (torch.arange(SAMPLES) % 10 == 0))
     start, end = mf.MaskingLoss(MASK), fit(mf.MaskingLoss(MASK), logits[kept], target[kept])

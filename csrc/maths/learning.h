@@ -9,7 +9,7 @@ namespace mf {
 constexpr float kFadeOffset = 1024.f;
 constexpr float kPseudoCounts = 40.f, kTiltPseudoCounts = 2.5f;
 constexpr float kLeakPseudoCounts = 100.f, kLeastLeak = 0.001f, kMostLeak = 0.3f, kStartLeak = 0.02f;
-constexpr float kTiny = 1e-20f;
+constexpr float kFaint = 1e-12f, kTiny = 1e-20f;
 
 template <class F>
 MF_INLINE F eighth_power(F x) {
@@ -63,10 +63,10 @@ struct RowMix {
 
 template <class F>
 MF_INLINE RowMix<F> mix(const RowCounts<F>& row, float pooled_tilt, float mean_votes) {
-  auto known = 0.f < row.diagonal;
-  F tilt = select(known, max(F(pooled_tilt), row.least_tilt), F(1.f));
-  F prior = kPseudoCounts / (1.f + (tilt - 1.f) * row.stay);
-  F votes = select(known, sqrt(mean_votes / (row.all + kTiny)), F(0.f));
+  F known = row.diagonal / (row.diagonal + kFaint);
+  F tilt = 1.f - known + known * max(F(pooled_tilt), row.least_tilt);
+  F prior = kPseudoCounts / (1.f - row.stay + tilt * row.stay);
+  F votes = known * sqrt(mean_votes / (row.all + kTiny));
   return {prior, votes, prior * tilt * row.stay + votes * row.diagonal};
 }
 

@@ -18,7 +18,7 @@ FADE, FADE_OFFSET = 8, 1024
 PSEUDO_COUNTS, TILT_PSEUDO_COUNTS, LEAK_PSEUDO_COUNTS = 40, 2.5, 100
 LEAST_LEAK, START_LEAK, MOST_LEAK = 0.001, 0.02, 0.3
 START_DIAGONAL, OFF_MASK_SHARE, LEAST_LEAD = 10.0, 1e-3, 1.25
-TINY = 1e-20
+FAINT, TINY = 1e-12, 1e-20
 
 TOTALS = 3  # after the cells' votes, evidence and counts hold: the leak's votes, their weight, the samples
 
@@ -93,7 +93,8 @@ def update(state: State, layout: Layout, evidence: Tensor) -> None:
     diagonal, stay = votes[cells.diagonal], prior[cells.diagonal]
     stayed, flipped = (diagonal * (1 - stay)).sum(), ((total - diagonal) * stay).sum()
     tilt = state.least_tilt.clamp(min=(stayed + TILT_PSEUDO_COUNTS) / (flipped + TILT_PSEUDO_COUNTS))
-    tilt = tilt.where(diagonal > 0, 1)
-    pooled = prior.index_put((cells.diagonal,), stay * tilt) / (1 + (tilt - 1) * stay)[cells.row_of]
-    trust = (total.mean() / (total + TINY)).sqrt().where(diagonal > 0, 0)
+    known = diagonal / (diagonal + FAINT)  # 0 for a class that the classifier has never suspected
+    tilt = 1 - known + known * tilt
+    pooled = prior.index_put((cells.diagonal,), stay * tilt) / (1 - stay + tilt * stay)[cells.row_of]
+    trust = known * (total.mean() / (total + TINY)).sqrt()
     state.theta.copy_((PSEUDO_COUNTS * pooled + trust[cells.row_of] * votes).log())

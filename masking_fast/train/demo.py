@@ -5,7 +5,6 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
-from torch import Tensor
 
 from masking_fast.data.digits import read_digits
 from masking_fast.data.noise import named_noise
@@ -51,7 +50,7 @@ def _print_transitions(console: Console, classes: list[str], learned: Transition
     pair = Table("learned transition", "true transition", box=None)
     pair.add_row(_matrix(classes, learned), _matrix(classes, true))
     console.print(pair)
-    distance = _total_variation(learned.to_dense(), true.to_dense())
+    distance = learned.distance(true)
     console.print(
         f"Mean total variation between them: {distance:.3f}, with a learned leak of {learned.leak:.3f}"
     )
@@ -70,7 +69,3 @@ def _matrix(classes: list[str], transition: Transition) -> Table:
     for name, row in zip(classes, cells, strict=True):
         table.add_row(name, *row)
     return table
-
-
-def _total_variation(first: Tensor, second: Tensor) -> float:
-    return (first - second).abs().sum(1).mean().item() / 2

@@ -77,7 +77,7 @@ class Experiment:
             self.accelerator.device,
             self.accelerator.mixed_precision,
         )
-        mask = self.settings.mask or self.settings.noise
+        mask, noise = self.settings.mask or self.settings.noise, self.task.noise
         return {
             "format_version": METRICS_FORMAT_VERSION,
             "method": self.settings.method,
@@ -87,6 +87,7 @@ class Experiment:
             "test_size": len(dataset.test),
             "labels_changed": self.labels_changed(),
             "leak": transition.leak,
+            "transition_error": None if noise is None else transition.distance(noise),
             "backend": self.method.backend(torch.zeros(1, len(dataset.classes), device=device)),
             "device": str(device),
             "precision": "fp32" if precision == "no" else precision,

@@ -10,7 +10,11 @@ from masking_fast.transition import Transition
 class Masking(Method):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self.criterion = MaskingLoss(task.require_mask())
+        self.criterion = self.build_criterion(task)
+
+    @staticmethod
+    def build_criterion(task: Task) -> MaskingLoss:
+        return MaskingLoss(task.require_mask())
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.criterion(logits, labels)
