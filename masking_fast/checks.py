@@ -144,7 +144,7 @@ def structure_weight(value: Any) -> float:
 
 
 def ignore_index(value: Any) -> int:
-    if (type(value) is not int and not isinstance(value, Integral)) or not -(2**63) <= value < 2**63:
+    if (type(value) is not int and not isinstance(value, Integral)) or not -(2**63) <= int(value) < 2**63:
         raise ValueError(f"ignore_index must be a 64-bit integer, got {value!r}")
     return int(value)
 
@@ -164,7 +164,7 @@ _allowed_cells = operators.define(
 
 
 def _number(name: str, value: Any, least: float, most: float, rule: str) -> float:
-    if (type(value) is not float and not isinstance(value, Real)) or not least <= value <= most:
+    if (type(value) is not float and not isinstance(value, Real)) or not least <= value <= most:  # type: ignore[operator]
         raise ValueError(f"{name} must be a number {rule}, got {value!r}")
     return float(value)
 

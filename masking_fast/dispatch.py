@@ -68,9 +68,9 @@ def _backward(
     else:
         gradients = getattr(KERNELS[backend], f"{name}_backward")(call, saved, upstream, wanted)
     if len(gradients) > count:
-        evidence = gradients.pop()
+        evidence: Any = gradients.pop()
         if learn:
-            learners.learn(call.learner, evidence, backend)  # type: ignore[union-attr]
+            learners.learn(call.learner, evidence, backend)  # type: ignore[union-attr, arg-type]
     return gradients
 
 
@@ -91,7 +91,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         kind, settings, backend, kept, first = job = ctx.job
-        *inputs, saved = *ctx.saved_tensors, *kept
+        *inputs, saved = ctx.saved_tensors + kept
         job[3:] = kept if torch._C._autograd._get_current_graph_task_keep_graph() else (), False
         call = kind(*inputs, *settings)
         return *_backward(call, backend, saved, upstream, ctx.needs_input_grad[:-1], first), None

@@ -41,10 +41,20 @@ def masking_loss(
     Returns:
         The loss in float32, or in float64 for float64 logits.
     """
-    settings = checks.ignore_index(ignore_index), checks.fraction("label_smoothing", label_smoothing)
     return _elbo(
-        *(logits, target, transition_logits, mask, support, leak, alpha, beta, structure_weight, weight),
-        (*settings, checks.reduction(reduction), 1.0),
+        logits,
+        target,
+        transition_logits,
+        mask,
+        support,
+        leak,
+        alpha,
+        beta,
+        structure_weight,
+        weight,
+        ignore_index=checks.ignore_index(ignore_index),
+        smoothing=checks.fraction("label_smoothing", label_smoothing),
+        reduction=checks.reduction(reduction),
     )
 
 
@@ -62,8 +72,7 @@ def masked_elbo(
 ) -> Tensor:
     """Each sample's ELBO: `ln P(given label | x) - structure_weight * K(s)`. See `masking_loss`."""
     return _elbo(
-        *(logits, target, transition_logits, mask, support, leak, alpha, beta, structure_weight, None),
-        (None, 0.0, REDUCTIONS["none"], -1.0),
+        logits, target, transition_logits, mask, support, leak, alpha, beta, structure_weight, sign=-1.0
     )
 
 
@@ -106,8 +115,12 @@ def _elbo(
     alpha: float,
     beta: float,
     structure_weight: float,
-    weight: Tensor | None,
-    settings: tuple[int | None, float, int, float],
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    smoothing: float = 0.0,
+    reduction: int = REDUCTIONS["none"],
+    sign: float = 1.0,
 ) -> Tensor:
     device = checks.floats("logits", logits).device
     layout, allowed = checks.support_of(mask, support, device)
@@ -121,7 +134,10 @@ def _elbo(
         allowed,
         *checks.tempering(alpha, beta),
         checks.structure_weight(structure_weight),
-        *settings,
+        ignore_index,
+        smoothing,
+        reduction,
+        sign,
         None,
     )
     return checks.like_rows(run(call), logits)

@@ -178,7 +178,8 @@ def test_train_streams_large_images_to_a_timm_model(data, tmp_path):
     ("options", "message"),
     [
         ("", "name a --mask or a --noise"),
-        ("--method gan", "unknown method 'gan': choose from clean, masking, noisy"),
+        ("--method gan", "unknown method 'gan': choose from clean, masking, noisy, oracle"),
+        ("--method oracle --mask full", "needs a --noise"),
         ("--mask diagonal", "unknown mask 'diagonal': choose from tridiagonal,"),
         ("--noise full", "unknown noise 'full': choose from tridiagonal, column, block"),
         ("--noise column", "needs at least 6 classes, and the data has 3"),

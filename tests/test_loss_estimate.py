@@ -39,6 +39,15 @@ def test_the_batch_size_hardly_matters():
     assert distance(learned(fit_to(TRUTH, batch=32)), learned(fit_to(TRUTH, batch=512))) < 0.01
 
 
+def test_five_million_samples_still_follow_a_change():
+    criterion, other = mf.MaskingLoss(MASK), 0.5 * TRUTH + 0.5 * torch.eye(10)
+    for transition, passes in ((other, 50), (TRUTH, 30)):
+        batch = noisy_batch(transition, SAMPLES, margin=10.0)
+        for _ in range(passes):
+            fit(criterion, *batch, batch=8000)
+    assert distance(learned(criterion), TRUTH) < 0.02
+
+
 def test_accumulated_calls_learn_what_one_large_batch_does():
     criterion = mf.MaskingLoss(MASK)
 

@@ -43,6 +43,14 @@ def same_weights(first, second):
     return all(torch.equal(a, b) for a, b in pairs)
 
 
+def test_the_oracle_keeps_the_true_transition():
+    oracle, noisy = (run(method=name, noise="tridiagonal") for name in ("oracle", "noisy"))
+    assert oracle.metrics["transition_error"] == pytest.approx(0, abs=1e-6)
+    assert noisy.metrics["transition_error"] == pytest.approx(
+        1 - oracle.transition.to_dense().diag().mean().item()
+    )
+
+
 def test_methods_share_the_noise_and_clean_ignores_it():
     noisy, masking, clean = (run(method=name, noise="tridiagonal") for name in ("noisy", "masking", "clean"))
     true = colours().train.labels

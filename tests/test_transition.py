@@ -3,7 +3,7 @@
 import pytest
 import torch
 from kit.errors import raises_naming
-from kit.training import learned, true_transition
+from kit.training import distance, learned, true_transition
 
 import masking_fast as mf
 
@@ -33,6 +33,11 @@ def test_a_transition_can_be_fixed_in_a_loss_on_a_wider_support():
     transition = mf.Transition(MASK, VALUES, 0.3)
     criterion = mf.MaskingLoss(mf.Mask.full(6), transition=transition, learn=False)
     torch.testing.assert_close(learned(criterion), transition.to_dense())
+
+
+def test_distance_is_the_mean_total_variation_of_the_dense_forms():
+    a, b = mf.Transition(MASK, VALUES, 0.3), mf.Transition.from_dense(true_transition(mf.Mask.tridiagonal(6)))
+    assert a.distance(b) == pytest.approx(distance(a.to_dense(), b.to_dense()), abs=1e-6)
 
 
 def test_bad_input():

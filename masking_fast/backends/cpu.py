@@ -45,7 +45,7 @@ def instruction_set(name: str) -> Iterator[None]:
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A fresh buffer, on huge pages if it is large: faulting in small ones costs more than the kernels."""
-    buffer = torch.empty(*shape or [()], dtype=dtype, device=_CPU)
+    buffer = torch.empty(size=shape, dtype=dtype, device=_CPU)
     if buffer.numel() >= _HUGE_PAGES_FROM:
         _kernels.prefer_huge_pages(buffer.data_ptr(), buffer.nbytes)
     return buffer

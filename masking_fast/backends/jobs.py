@@ -1,7 +1,8 @@
 """What a back end is asked to do: the arguments of each job, already checked and in their plainest form.
 
 A kernel back end is a module with `NAME_forward(call) -> (result, saved)` and
-`NAME_backward(call, saved, upstream, wanted) -> gradients` for each job, and `saved_size(call)`.
+`NAME_backward(call, saved, upstream, wanted) -> gradients` for each job, with `saved_size(call)` and, as in
+rule.py, `update`.
 A job's inputs come first in its tuple; `wanted` and `gradients` have one entry for each of them.
 """
 

@@ -47,6 +47,25 @@ def test_a_common_offset_costs_no_precision(draw, soft, offset):
     check(mf.masking_loss, problem)
 
 
+@pytest.mark.parametrize("classes", [300, 2500])
+def test_long_rows_with_no_positive_logit(draw, dtype, classes):
+    problem = draw(mf.Mask.tridiagonal(classes), 9, dtype=dtype, **ROWS)
+    problem["logits"] -= 200
+    problem["logits"][:, 7] = -400
+    check(mf.masking_loss, problem)
+
+
+@pytest.mark.parametrize("gap", [40.0, 70.0, 200.0])
+def test_a_full_column_whose_likeliest_source_hardly_emits_it(draw, gap):
+    mask = mf.Mask.column(1500, [4])
+    problem = draw(mask, 8, **ROWS)
+    true, given = mask.indices()
+    problem["transition_logits"][(true == 9) & (given == 4)] = -gap
+    problem["logits"][::2, 9] = gap
+    problem["target"][:] = 4
+    assert_finite(check(mf.masking_loss, problem, slack=gap / 20))
+
+
 @pytest.mark.parametrize("sources", [3, 30])
 @pytest.mark.parametrize("gap", [90.0, 200.0, 1e4])
 def test_a_label_whose_sources_are_far_below_the_top_class(draw, gap, sources):
