@@ -63,7 +63,8 @@ class Fields {
         f.flag()};
   }
   Estimate estimate() {
-    return {address<float>(), address<float>(), address<float>(), address<float>(), address<float>()};
+    return {address<float>(), address<float>(), address<float>(),
+            address<float>(), address<float>(), address<float>()};
   }
   Gradients gradients() { return {matrix(), matrix(), matrix(), address<float>(), address<float>()}; }
 };

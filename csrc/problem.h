@@ -95,8 +95,8 @@ enum EvidenceTotal : int { kLeakVotes, kLeakWeight, kSamples, kEvidenceTotals };
 // The state of a MaskingLoss, as `State` in masking_fast/backends/rule.py.
 struct Estimate {
   float* counts;
-  const float *prior, *least_tilt;
-  float *theta, *leak;
+  const float *prior, *least_tilt, *prior_leak;
+  float *odds, *leak;
 };
 
 }  // namespace mf

@@ -1,7 +1,6 @@
 """Checks on the arguments of the ops. Each returns its argument in the form that the back ends take."""
 
 import math
-from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -22,6 +21,8 @@ def floats(name: str, tensor: Any, device: torch.device | None = None) -> Tensor
         raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in _FLOATS:
         raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name} must be a dense tensor, got {tensor.layout}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but logits is on {device}")
     return tensor
@@ -81,6 +82,7 @@ def target_rows(target: Any, logits: Tensor, device: torch.device) -> Tensor:
     if dtype == torch.int64 and len(expected) == 2 and len(shape) == 1 and shape[0] == expected[0]:
         return target
     if dtype in _FLOATS and shape == expected:
+        floats("target", target)
         return beside(target if len(shape) == 2 else _as_rows(target), logits)
     if dtype in _INTEGERS and (shape == row_shape(logits) or (len(expected) == 1 and shape == (1,))):
         return target.reshape(-1).long()
@@ -144,9 +146,10 @@ def structure_weight(value: Any) -> float:
 
 
 def ignore_index(value: Any) -> int:
-    if (type(value) is not int and not isinstance(value, Integral)) or not -(2**63) <= int(value) < 2**63:
+    value = value if type(value) is int else _unwrapped(value)
+    if not isinstance(value, int) or not -(2**63) <= value < 2**63:
         raise ValueError(f"ignore_index must be a 64-bit integer, got {value!r}")
-    return int(value)
+    return value
 
 
 def reduction(value: Any) -> int:
@@ -164,9 +167,16 @@ _allowed_cells = operators.define(
 
 
 def _number(name: str, value: Any, least: float, most: float, rule: str) -> float:
-    if (type(value) is not float and not isinstance(value, Real)) or not least <= value <= most:  # type: ignore[operator]
+    value = value if type(value) is float else _unwrapped(value)
+    if not isinstance(value, (float, int)) or not least <= value <= most:
         raise ValueError(f"{name} must be a number {rule}, got {value!r}")
     return float(value)
+
+
+def _unwrapped(value: Any) -> Any:
+    """A scalar of numpy's or torch's as Python's own, unless it would lose its gradient."""
+    constant = getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False)
+    return value.item() if constant else value
 
 
 def _loss_dtype(logits: Tensor) -> torch.dtype:

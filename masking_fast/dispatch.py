@@ -59,11 +59,16 @@ def _intercepted(inputs: Sequence[Any]) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
+def _in_memory(upstream: Tensor) -> bool:
+    """Autograd also sends zeros that have no memory, negations not yet made, and batches of gradients."""
+    return torch._C._has_storage(upstream) and not upstream._is_zerotensor() and not upstream.is_neg()
+
+
 def _backward(
     call: Call, backend: str, saved: Tensor, upstream: Tensor, wanted: Sequence[bool], learn: bool
 ) -> Gradients:
     name, count = JOBS[type(call)]
-    if torch.is_grad_enabled():  # create_graph=True
+    if torch.is_grad_enabled() or not _in_memory(upstream):  # the first is create_graph=True
         gradients = replay.backward(call, saved, upstream, wanted)
     else:
         gradients = getattr(KERNELS[backend], f"{name}_backward")(call, saved, upstream, wanted)
@@ -74,26 +79,35 @@ def _backward(
     return gradients
 
 
+def _remember(ctx: Any, call: Call, backend: str, saved: Tensor) -> None:
+    count = JOBS[type(call)][1]
+    tensors = *call[:count], saved
+    # Activation checkpointing makes saved tensors again, and by then a learner may have moved on.
+    # So all that came from it, which is all but the logits and the target, is kept out of its reach.
+    remade = 2 if _learns(call) else len(tensors)
+    ctx.save_for_backward(*tensors[:remade])
+    ctx.job = [type(call), call[count:], backend, tensors[remade:], True]
+
+
+def _recall(ctx: Any) -> tuple[Call, str, Tensor, bool]:
+    """What `_remember` was given, and whether this is the first backward pass to ask."""
+    kind, settings, backend, kept, first = job = ctx.job
+    *inputs, saved = ctx.saved_tensors + kept
+    job[3:] = kept if torch._C._autograd._get_current_graph_task_keep_graph() else (), False
+    return kind(*inputs, *settings), backend, saved, first
+
+
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         call, backend = arguments[-1]
-        name, count = JOBS[type(call)]
-        result, saved = getattr(KERNELS[backend], f"{name}_forward")(call)
-        tensors = *arguments[:-1], saved
-        # Activation checkpointing makes saved tensors again, and by then a learner may have moved on.
-        # So all that came from it, which is all but the logits and the target, is kept out of its reach.
-        remade = 2 if _learns(call) else len(tensors)
-        ctx.save_for_backward(*tensors[:remade])
-        ctx.job = [type(call), call[count:], backend, tensors[remade:], True]
+        result, saved = getattr(KERNELS[backend], f"{JOBS[type(call)][0]}_forward")(call)
+        _remember(ctx, call, backend, saved)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        kind, settings, backend, kept, first = job = ctx.job
-        *inputs, saved = ctx.saved_tensors + kept
-        job[3:] = kept if torch._C._autograd._get_current_graph_task_keep_graph() else (), False
-        call = kind(*inputs, *settings)
+        call, backend, saved, first = _recall(ctx)
         return *_backward(call, backend, saved, upstream, ctx.needs_input_grad[:-1], first), None
 
 
@@ -109,6 +123,13 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 # The saved buffers of the traced forward passes whose backward pass has run.
 _spent: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def _spend(saved: Tensor) -> bool:
+    """Whether this is the first backward pass to use `saved`. A compiled graph has no `ctx` to ask."""
+    first = saved.untyped_storage() not in _spent
+    _spent.add(saved.untyped_storage())
+    return first
 
 
 def _define_operators(kind: Any) -> None:
@@ -134,10 +155,8 @@ def _define_operators(kind: Any) -> None:
         return like.new_empty(shape, dtype=dtype), saved
 
     def backward(saved: Tensor, upstream: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-        first = saved.untyped_storage() not in _spent
-        _spent.add(saved.untyped_storage())
         with torch.no_grad():
-            gradients = _backward(unflatten(arguments), arguments[-1], saved, upstream, wanted, first)
+            gradients = _backward(unflatten(arguments), arguments[-1], saved, upstream, wanted, _spend(saved))
         return [gradient.contiguous() for gradient in gradients if gradient is not None]
 
     def fake_backward(saved: Tensor, upstream: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
@@ -145,20 +164,17 @@ def _define_operators(kind: Any) -> None:
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(*inputs[:count], output[1])
-        ctx.settings = inputs[count:]
+        _remember(ctx, unflatten(inputs), inputs[-1], output[1])
 
     def differentiate(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        *inputs, saved = ctx.saved_tensors
+        call, backend, saved = _recall(ctx)[:3]
         wanted = list(ctx.needs_input_grad[:count])
         if torch.is_grad_enabled():
-            gradients = _backward(
-                unflatten([*inputs, *ctx.settings]), ctx.settings[-1], saved, upstream, wanted, True
-            )
+            gradients = _backward(call, backend, saved, upstream, wanted, _spend(saved))
         else:
-            found = iter(backward_op(saved, upstream, wanted, *inputs, *ctx.settings))
+            found = iter(backward_op(saved, upstream, wanted, *flatten(call), backend))
             gradients = [next(found) if want else None for want in wanted]
-        return *gradients, *[None] * len(ctx.settings)
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - count)
 
     forward_op = operators.define(name, f"({schema}, str backend) -> (Tensor, Tensor)", forward, fake_forward)
     backward_schema = f"(Tensor saved, Tensor upstream, bool[] wanted, {schema}, str backend) -> Tensor[]"

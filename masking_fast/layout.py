@@ -1,5 +1,7 @@
 """The index of a sparse set of cells, packed into the one tensor that every back end reads."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +45,13 @@ class Layout(NamedTuple):
         return cells.row_of.long() * self.classes + cells.label_of
 
 
+@contextmanager
+def lasting() -> Iterator[None]:
+    """Tensors made here may be kept for any later call, whatever mode or transform the present one is in."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield
+
+
 def pack(true: Integers, given: Integers, classes: int) -> Layout:
     """Indexes the cells `[true, given]` and the diagonal, in any order and with any repeats."""
     diagonal = np.arange(classes, dtype=np.int64)
@@ -63,7 +72,7 @@ def pack(true: Integers, given: Integers, classes: int) -> Layout:
     starts = [np.concatenate([[0], size.cumsum()]).astype(np.int32) for size in sizes]
     stays = np.flatnonzero(row_of == label_of).astype(np.int32)
     packed = np.concatenate([*starts, stays, row_of, place, cell, row_of[cell], label_of])
-    with torch.inference_mode(False):
+    with lasting():
         return Layout(torch.from_numpy(packed), classes, nnz, int(sizes[0].max()), int(sizes[1].max()))
 
 
@@ -84,7 +93,7 @@ def allowed_cells(mask: Tensor, support: Tensor, classes: int, mask_nnz: int, nn
         known = _allowed[support] = WeakIdKeyDictionary()
     if mask not in known:
         inner = Layout(mask, classes, mask_nnz, 0, 0)
-        with torch.inference_mode(False):
+        with lasting():
             found, present = locate(inner, Layout(support, classes, nnz, 0, 0))
             if not present.all():
                 true, given = divmod(int(inner.keys()[~present][0]), classes)

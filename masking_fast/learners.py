@@ -4,7 +4,7 @@ A compiled graph can carry a tensor but not a module. It would also take a chang
 between a forward pass and its backward pass for a fault, so it is never shown them.
 """
 
-from itertools import count
+from secrets import randbits
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -22,12 +22,11 @@ class Learner(Protocol):
         """Takes in the evidence of one batch."""
 
 
-_numbers = count()
 _learners: WeakValueDictionary[int, Learner] = WeakValueDictionary()
 
 
 def register(learner: Learner) -> Tensor:
-    number = next(_numbers)
+    number = randbits(63)  # so that a handle from another process finds nothing
     _learners[number] = learner
     with torch.inference_mode(False):
         return torch.tensor(number, device="cpu")

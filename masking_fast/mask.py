@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from masking_fast.layout import Integers, Layout, pack
+from masking_fast.layout import Integers, Layout, lasting, pack
 
 Classes = int | Sequence[str]
 MAX_CELLS = 2**28
@@ -74,6 +74,7 @@ class Mask:
         groups = groups.tolist() if hasattr(groups, "tolist") else groups
         numbers: dict[Hashable, int] = {}
         try:
+            groups = [group.tolist() if hasattr(group, "tolist") else group for group in groups]
             ids = np.array([numbers.setdefault(group, len(numbers)) for group in groups], dtype=np.int64)
         except TypeError as error:
             raise ValueError(f"group_of_each_class must hold one group for each class: {error}") from None
@@ -136,7 +137,7 @@ class Mask:
             packed, *sizes = self._layouts[_CPU]
             if torch.compiler.is_compiling():
                 return Layout(packed.to(device), *sizes)
-            with torch.inference_mode(False):
+            with lasting():
                 layout = self._layouts[device] = Layout(packed.to(device), *sizes)
         return layout
 

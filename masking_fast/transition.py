@@ -59,6 +59,7 @@ class Transition:
             true, given = self.support.indices()[:, cell].tolist()
             raise ValueError(
                 f"transition has mass outside the support: {self.values[cell].item():g} at [{true}, {given}]"
+                "; if that is a leak, pass the Transition itself and not its to_dense()"
             )
         values = self.values.new_zeros(support.nnz).index_copy_(0, found[present], self.values[present])
         return Transition(support, values, self.leak)

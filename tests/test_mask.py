@@ -147,3 +147,7 @@ def test_bad_input(fault):
     build, words = BAD[fault]
     with raises_naming(ValueError, *words):
         build()
+
+
+def test_groups_may_be_a_list_of_tensors():
+    assert Mask.from_groups(list(torch.tensor([0, 0, 1, 1]))) == Mask.block(4, 2)

@@ -9,10 +9,11 @@ VERSION_1 = {
     "counts": torch.tensor([19.98027, 9.990133, 9.990133, 1.330773, 39.99013, 40.0]),
     "prior": torch.tensor([0.9090909, 0.09090909, 1.0]),
     "least_tilt": torch.tensor([0.125, 1e-06]),
-    "theta": torch.tensor([3.868102, 2.810562, 3.991355]),
+    "prior_leak": torch.tensor(0.02),
+    "odds": torch.tensor([47.85149, 16.61925, 54.12818]),
     "leak": torch.tensor(0.02379291),
     "_extra_state": torch.tensor(
-        list(bytes.fromhex("01c89222191436cd0ddc632918d05abe0700963a84b2b693ba5c4c2c7104b44cdd")),
+        list(bytes.fromhex("01c89222191436cd0ddc632918d05abe0700000000000000000000000000000000")),
         dtype=torch.uint8,
     ),
 }

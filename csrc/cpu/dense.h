@@ -140,6 +140,7 @@ class Dense {
               draws ? draws->load_rows(targets.rows, out ? StructureTerm{} : elbo_.structure) : 0.f;
           tile.load_rows(targets.rows);
           Vec scale = body(tile, targets, structure, tally, sums[part]);
+          if (tally) tallies->added(part, size);
           if (draws && tallied) draws->write_gradient(out->theta, targets.rows, elbo_.structure, scale);
         });
       };

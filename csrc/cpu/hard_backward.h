@@ -60,6 +60,7 @@ class HardBackward {
       Tile tile;
       auto flush = [&] {
         work(tile, !by_label, tally, draws ? &*draws : nullptr, sums[part]);
+        if (tallied && !by_label) tallies.added(part, tile.size);
         tile.size = 0;
       };
       Range rows = by_label ? Range{0, model_.rows} : share(model_.rows, part, parts);

@@ -220,7 +220,12 @@ inline float prepare_columns(Team team, const Transition& transition, const Stru
 
 // Sums over the batch for each cell, in label order: gradients in ln s, or votes. One copy per thread.
 class Tallies {
-  std::vector<Scratch<float>> copies_;
+  struct alignas(64) Copy {
+    Scratch<float> recent;
+    Scratch<double> settled;
+    int64_t rows = 0;  // in `recent`
+  };
+  std::vector<Copy> copies_;
   const Support& support_;
 
  public:
@@ -230,22 +235,36 @@ class Tallies {
 
   // Called by the thread that will use the copy.
   float* start(int copy) {
-    copies_[copy] = Scratch<float>(support_.nnz + kLanes);
-    copies_[copy].clear();
-    return copies_[copy];
+    Scratch<float>& recent = copies_[copy].recent = Scratch<float>(support_.nnz);
+    recent.clear();
+    return recent;
+  }
+
+  // Notes that more rows are in a copy. Now and then its sums move to float64, before they grow so large
+  // that a row's part is rounded away.
+  void added(int copy, int rows) {
+    Copy& own = copies_[copy];
+    if ((own.rows += rows) < std::max<int64_t>(4096, support_.nnz)) return;
+    if (!own.settled) (own.settled = Scratch<double>(support_.nnz)).clear();
+    for (int64_t i = 0; i < support_.nnz; ++i) own.settled[i] += own.recent[i];
+    own.recent.clear();
+    own.rows = 0;
   }
 
   // The sum of the copies, for `cells` in the order of theta.
   void collect(Range cells, float* __restrict sums) const {
     const int32_t* place = support_.place + cells.begin;
-    const float* first = copies_[0];
+    const float* first = copies_[0].recent;
 #pragma GCC unroll 4
     for (int64_t i = 0; i < cells.size(); ++i) sums[i] = first[place[i]];
     for (size_t copy = 1; copy < copies_.size(); ++copy) {
-      const float* tally = copies_[copy];
+      const float* tally = copies_[copy].recent;
 #pragma GCC unroll 4
       for (int64_t i = 0; i < cells.size(); ++i) sums[i] += tally[place[i]];
     }
+    for (const Copy& copy : copies_)
+      if (const double* settled = copy.settled)
+        for (int64_t i = 0; i < cells.size(); ++i) sums[i] = float(sums[i] + settled[place[i]]);
   }
 };
 

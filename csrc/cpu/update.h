@@ -1,4 +1,4 @@
-// One step of learning: a batch's evidence goes into the counts, and theta and the leak follow from them.
+// One step of learning: a batch's evidence goes into the counts, and the odds and the leak follow from them.
 //
 // Two passes over the cells, since every row's estimate leans on sums over all rows.
 #pragma once
@@ -56,7 +56,6 @@ class Update {
     });
   }
 
-  // Writes exp(theta).
   void mix_rows(Range rows, float tilt, float mean_votes) const {
     alignas(64) float of_prior[kRows], of_votes[kRows], on_diagonal[kRows];
     each_vector(rows.size(), [&](int64_t i, auto n) MF_LAMBDA {
@@ -65,14 +64,14 @@ class Update {
     });
     const int32_t *start = support_.row_start + rows.begin, *diagonal = support_.diagonal + rows.begin;
     const float *counts = state_.counts, *prior = state_.prior;
-    float* theta = state_.theta;
+    float* odds = state_.odds;
     for (int64_t row = 0; row < rows.size(); ++row) {
       int64_t first = start[row];
       each_vector(start[row + 1] - first, [&](int64_t i, auto n) MF_LAMBDA {
-        store(theta + first + i,
+        store(odds + first + i,
               of_prior[row] * load(prior + first + i, n) + of_votes[row] * load(counts + first + i, n), n);
       });
-      theta[diagonal[row]] = on_diagonal[row];
+      odds[diagonal[row]] = on_diagonal[row];
     }
   }
 
@@ -85,11 +84,11 @@ class Update {
         stay_(support.classes) {}
 
   void run(Team team, const float* evidence) const {
-    float *counts = state_.counts, *theta = state_.theta, *totals = counts + support_.nnz;
+    float *counts = state_.counts, *totals = counts + support_.nnz;
     const float* news = evidence + support_.nnz;
     float keep = fade(totals[kSamples], news[kSamples]);
     for (int i = 0; i < kEvidenceTotals; ++i) totals[i] = (i == kSamples ? 1.f : keep) * totals[i] + news[i];
-    *state_.leak = estimate_leak(totals[kLeakVotes], totals[kLeakWeight]);
+    *state_.leak = estimate_leak(totals[kLeakVotes], totals[kLeakWeight], *state_.prior_leak);
 
     struct Pooled {
       Total all, stayed, flipped;
@@ -111,12 +110,7 @@ class Update {
 
     float tilt = estimate_tilt(float(total(pooled, &Pooled::stayed)), float(total(pooled, &Pooled::flipped)));
     float mean_votes = float(total(pooled, &Pooled::all) / support_.classes);
-    each_run(team, parts, [&](Range rows, Range cells, int) {
-      mix_rows(rows, tilt, mean_votes);
-      each_vector(cells.size(), [=](int64_t i, auto n) MF_LAMBDA {
-        store(theta + cells.begin + i, log(load(theta + cells.begin + i, n)), n);
-      });
-    });
+    each_run(team, parts, [&](Range rows, Range, int) { mix_rows(rows, tilt, mean_votes); });
   }
 };
 

@@ -8,7 +8,7 @@ namespace mf {
 
 constexpr float kFadeOffset = 1024.f;
 constexpr float kPseudoCounts = 40.f, kTiltPseudoCounts = 2.5f;
-constexpr float kLeakPseudoCounts = 100.f, kLeastLeak = 0.001f, kMostLeak = 0.3f, kStartLeak = 0.02f;
+constexpr float kLeakPseudoCounts = 100.f, kLeastLeak = 0.001f, kMostLeak = 0.3f;
 constexpr float kFaint = 1e-12f, kTiny = 1e-20f;
 
 template <class F>
@@ -34,8 +34,8 @@ MF_INLINE float fade(float seen, float batch) {
   return eighth_power((seen + kFadeOffset) / (seen + batch + kFadeOffset));
 }
 
-MF_INLINE float estimate_leak(float leak_votes, float weight) {
-  float leak = (leak_votes + kLeakPseudoCounts * kStartLeak) / (weight + kLeakPseudoCounts);
+MF_INLINE float estimate_leak(float leak_votes, float weight, float prior) {
+  float leak = (leak_votes + kLeakPseudoCounts * prior) / (weight + kLeakPseudoCounts);
   return min(max(leak, kLeastLeak), kMostLeak);
 }
 
@@ -55,7 +55,8 @@ MF_INLINE float estimate_tilt(float stayed, float flipped) {
   return (stayed + kTiltPseudoCounts) / (flipped + kTiltPseudoCounts);
 }
 
-// exp(theta) is `prior` times a cell's prior plus `votes` times its votes, or on the diagonal, `diagonal`.
+// A cell's odds are `prior` times a cell's prior plus `votes` times its votes, or on the diagonal,
+// `diagonal`.
 template <class F>
 struct RowMix {
   F prior, votes, diagonal;

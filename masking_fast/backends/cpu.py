@@ -74,7 +74,7 @@ def elbo_backward(call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[
     _build.elbo_backward(
         torch.get_num_threads(),
         _elbo(call, held),
-        saved.data_ptr(),
+        _saved(call, saved),
         (upstream.data_ptr(), 0, 0 if call.reduction else upstream.stride(0)),
         _matrix(gradients[0], held),
         _matrix(gradients[1], held),
@@ -97,7 +97,7 @@ def product_backward(call: Product, saved: Tensor, upstream: Tensor, wanted: Seq
     held: list[Tensor] = []
     outputs = _matrix(logits, held), _ABSENT, _matrix(theta, held), _address(leak, held), 0
     _build.product_backward(
-        torch.get_num_threads(), _model(call, held), saved.data_ptr(), _matrix(upstream, held), *outputs
+        torch.get_num_threads(), _model(call, held), _saved(call, saved), _matrix(upstream, held), *outputs
     )
     return gradients
 
@@ -146,6 +146,14 @@ def _sigmoid(call: Sigmoid, upstream: Tensor | None) -> Tensor:
 
 def _fresh(call: Any, wanted: Sequence[bool]) -> Gradients:
     return [empty(x.shape, x.dtype) if want else None for x, want in zip(call, wanted, strict=False)]
+
+
+def _saved(call: Call, saved: Tensor) -> int:
+    if saved.dtype != torch.float32 or saved.numel() != saved_size(call) or not saved.is_contiguous():
+        raise RuntimeError(
+            "a tensor saved for backward has changed its dtype or shape; check saved-tensor hooks"
+        )
+    return saved.data_ptr()
 
 
 def _address(vector: Tensor | None, held: list[Tensor]) -> int:

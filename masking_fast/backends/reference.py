@@ -60,13 +60,15 @@ def elbo(call: Elbo) -> Tensor:
 def posterior(
     logits: Tensor, target: Tensor, theta: Tensor, leak: Tensor, layout: Layout, ignore_index: int
 ) -> Tensor:
-    """P(y | x, j), which is proportional to P(j | y) softmax(z)[y]. An ignored label says nothing."""
+    """P(y | x, j), in proportion to P(j | y) softmax(z)[y]. An ignored or impossible label says nothing."""
     logits = widen(logits)
     live, label = target != ignore_index, target.where(target != ignore_index, 0)
     source, log_column = _columns(label, log_transition(theta.to(logits.dtype), layout), layout)
     column = torch.zeros_like(logits).scatter_add(1, source, log_column.exp())
     emits = (1 - leak) * column + leak / layout.classes
-    return (logits.log_softmax(1) + emits.log().where(live[:, None], 0)).softmax(1)
+    log_p = logits.log_softmax(1)
+    joint = log_p + emits.log()
+    return joint.where(live[:, None] & (joint > -math.inf).any(1, keepdim=True), log_p).softmax(1)
 
 
 def widen(x: Tensor) -> Tensor:

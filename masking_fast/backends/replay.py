@@ -1,15 +1,19 @@
 """The reference in the shape of a kernel back end: its backward pass runs the formulas again.
 
-It serves `create_graph=True` for every back end, and a loss that learns where no kernel can.
+It serves the backward passes that kernels cannot, such as `create_graph=True`, and
+ a loss that learns where no kernel can.
 """
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from masking_fast.backends import reference, rule
 from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients
+
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
 
 
 def saved_size(call: Call) -> int:
@@ -22,9 +26,20 @@ def elbo_forward(call: Elbo) -> tuple[Tensor, Tensor]:
 
 def backward(call: Call, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
     formula = getattr(reference, JOBS[type(call)][0])
-    inputs = {name: value for name, value, want in zip(call._fields, call, wanted, strict=False) if want}
-    pull_back = torch.func.vjp(lambda given: formula(call._replace(**given)), inputs)[1]
-    (found,) = pull_back(upstream)
+    create_graph = torch.is_grad_enabled()
+    # The body of an operator runs with autograd switched off in the dispatcher.
+    with torch.enable_grad(), torch._C._SetExcludeDispatchKeyGuard(_AUTOGRAD, False):  # type: ignore[attr-defined]
+        # Aliases, so that a target computed from the logits is not followed back to them.
+        inputs: dict[str, Any] = {
+            name: value.view_as(value) if create_graph else value.detach().requires_grad_()
+            for name, value, want in zip(call._fields, cast(Sequence[Tensor], call), wanted, strict=False)
+            if want
+        }
+        result = formula(call._replace(**inputs))
+        pulled = torch.autograd.grad(
+            result, list(inputs.values()), upstream, create_graph=create_graph, materialize_grads=True
+        )
+    found = dict(zip(inputs, pulled, strict=True))
     gradients: Gradients = [found.get(name) for name in call._fields[: len(wanted)]]
     if isinstance(call, Elbo) and call.learner is not None:
         gradients.append(rule.evidence(call))

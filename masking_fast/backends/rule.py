@@ -27,7 +27,8 @@ class State(NamedTuple):
     counts: Tensor  # [nnz + TOTALS]
     prior: Tensor  # [nnz], each row summing to 1
     least_tilt: Tensor  # [C]
-    theta: Tensor  # [nnz]
+    prior_leak: Tensor  # []
+    odds: Tensor  # [nnz]: exp(theta), which unlike theta is finite and so can be averaged
     leak: Tensor  # []
 
 
@@ -48,7 +49,8 @@ def start(layout: Layout, allowed: Tensor | None, given: Transition | None, lear
     least_tilt = (LEAST_LEAD * top_flip / prior[diagonal].clamp(min=TINY)).clamp(1e-6, 1)
     leak = 0.0 if given is None else given.leak
     leak = min(max(leak or START_LEAK, LEAST_LEAK), MOST_LEAK) if learn else leak
-    return State(prior.new_zeros(layout.nnz + TOTALS), prior, least_tilt, prior.log(), prior.new_tensor(leak))
+    counts, prior_leak = prior.new_zeros(layout.nnz + TOTALS), prior.new_tensor(leak)
+    return State(counts, prior, least_tilt, prior_leak, prior.clone(), prior_leak.clone())
 
 
 @torch.no_grad()
@@ -86,7 +88,7 @@ def update(state: State, layout: Layout, evidence: Tensor) -> None:
     counts[:-1] *= (seen / (seen + evidence[-1])) ** FADE
     counts += evidence
     votes, (leak_votes, leak_weight, _) = counts[:-TOTALS], counts[-TOTALS:]
-    leak = (leak_votes + LEAK_PSEUDO_COUNTS * START_LEAK) / (leak_weight + LEAK_PSEUDO_COUNTS)
+    leak = (leak_votes + LEAK_PSEUDO_COUNTS * state.prior_leak) / (leak_weight + LEAK_PSEUDO_COUNTS)
     state.leak.copy_(leak.clamp(LEAST_LEAK, MOST_LEAK))
 
     total = votes.new_zeros(layout.classes).index_add(0, cells.row_of, votes)
@@ -97,4 +99,4 @@ def update(state: State, layout: Layout, evidence: Tensor) -> None:
     tilt = 1 - known + known * tilt
     pooled = prior.index_put((cells.diagonal,), stay * tilt) / (1 - stay + tilt * stay)[cells.row_of]
     trust = known * (total.mean() / (total + TINY)).sqrt()
-    state.theta.copy_((PSEUDO_COUNTS * pooled + trust[cells.row_of] * votes).log())
+    state.odds.copy_(PSEUDO_COUNTS * pooled + trust[cells.row_of] * votes)

@@ -1,0 +1,131 @@
+"""The state of `MaskingLoss` in the hands of other tools: averaging, exporting, threads and stray writes."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from kit.training import assert_learned_the_same, learned, noisy_batch, step, true_transition
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import masking_fast as mf
+
+MASK = mf.Mask.tridiagonal(10)
+LOGITS, TARGET = noisy_batch(true_transition(MASK))
+
+
+def trained(mask=MASK):
+    criterion = mf.MaskingLoss(mask)
+    step(criterion, LOGITS, TARGET)
+    return criterion
+
+
+@pytest.mark.parametrize("name", ["mask", "support"])
+def test_the_cells_cannot_be_replaced(name):
+    with pytest.raises(AttributeError):
+        setattr(mf.MaskingLoss(MASK), name, mf.Mask.full(10))
+
+
+def test_a_buffer_of_another_size_never_reaches_a_kernel():
+    criterion = trained()
+    criterion.counts = torch.zeros(3)
+    with pytest.raises(ValueError, match="counts"):
+        step(criterion, LOGITS, TARGET)
+
+
+def test_a_hook_that_does_not_restore_the_dtype_is_named():
+    logits = LOGITS.clone().requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.half() if x.is_floating_point() else x, lambda x: x
+    ):
+        loss = mf.masking_loss(logits, TARGET, torch.zeros(MASK.nnz), MASK)
+    with pytest.raises(RuntimeError, match="hooks"):
+        loss.backward()
+
+
+def test_an_exported_graph_holds_its_own_transition():
+    criterion, file = trained(), io.BytesIO()
+    expected = criterion(LOGITS, TARGET)
+    torch.export.save(torch.export.export(criterion, (LOGITS, TARGET)), file)
+    criterion.reset_parameters()
+    file.seek(0)
+    torch.testing.assert_close(torch.export.load(file).module()(LOGITS, TARGET), expected)
+
+
+def test_averaging_a_transition_with_empty_cells():
+    criterion = mf.MaskingLoss(MASK, transition=torch.eye(10), learn=False)
+    average = AveragedModel(criterion, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
+    for _ in range(2):
+        average.update_parameters(criterion)
+    torch.testing.assert_close(learned(average.module), torch.eye(10))
+
+
+def test_a_start_value_keeps_its_leak_until_there_is_evidence():
+    criterion = mf.MaskingLoss(MASK, transition=mf.Transition(MASK, trained().transition().values, 0.2))
+    step(criterion, LOGITS, torch.full_like(TARGET, -100))
+    assert criterion.transition().leak == pytest.approx(0.2)
+
+
+def test_threads_lose_no_sample():
+    criterion = mf.MaskingLoss(MASK)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: step(criterion, LOGITS, TARGET), range(300)))
+    assert criterion.counts[-1] == 300 * len(TARGET)
+
+
+def test_a_state_that_overflowed_is_refused():
+    state = trained().state_dict()
+    state["counts"][-1] = torch.inf
+    with pytest.raises(ValueError, match="counts"):
+        mf.MaskingLoss(MASK).load_state_dict(state)
+
+
+def test_class_names_must_agree_where_both_have_them():
+    names = list("abcdefghij")
+    state = trained(mf.Mask.tridiagonal(names)).state_dict()
+    unnamed = mf.MaskingLoss(MASK)
+    unnamed.load_state_dict(state)
+    assert_learned_the_same(unnamed, trained())
+    with pytest.raises(ValueError, match="class names"):
+        mf.MaskingLoss(mf.Mask.tridiagonal(names[::-1])).load_state_dict(state)
+
+
+def test_reset_parameters_after_to_empty():
+    criterion = trained().to_empty(device="cpu")
+    criterion.reset_parameters()
+    step(criterion, LOGITS, TARGET)
+    assert_learned_the_same(criterion, trained())
+
+
+def test_a_second_backward_pass_through_the_operator_learns_nothing():
+    class Subclass(torch.Tensor):
+        pass
+
+    criterion, logits = mf.MaskingLoss(MASK), LOGITS.clone().as_subclass(Subclass).requires_grad_()
+    loss = criterion(logits, TARGET)
+    torch.autograd.grad(loss, logits, create_graph=True)
+    loss.backward()
+    assert criterion.counts[-1] == len(TARGET)
+
+
+def test_masks_first_used_under_a_transform_serve_later_calls():
+    masks = []
+
+    def loss(logits):
+        masks[:] = masks or [mf.Mask.tridiagonal(10), mf.Mask.full(10)]
+        return mf.masking_loss(logits, TARGET, torch.zeros(100), masks[0], support=masks[1])
+
+    expected = torch.func.grad(loss)(LOGITS)
+    torch.testing.assert_close(step(lambda logits, _: loss(logits), LOGITS, TARGET)[1], expected)
+
+
+def test_an_impossible_label_leaves_the_posterior_at_the_softmax():
+    criterion = mf.MaskingLoss(mf.Mask.identity(3), learn=False)
+    posterior = criterion.posterior(torch.tensor([[0, 0, -torch.inf]]), torch.tensor([2]))
+    assert posterior.tolist() == [[0.5, 0.5, 0]]
+
+
+def test_settings_may_be_scalar_tensors():
+    plain = mf.MaskingLoss(MASK, label_smoothing=0.25, ignore_index=3)
+    wrapped = mf.MaskingLoss(MASK, label_smoothing=torch.tensor(0.25), ignore_index=torch.tensor(3))
+    assert wrapped(LOGITS, TARGET) == plain(LOGITS, TARGET)
