@@ -114,9 +114,8 @@ def beside(tensor: Tensor, logits: Tensor) -> Tensor:
 
 def leak_tensor(leak: Any, logits: Tensor) -> Tensor | None:
     if not isinstance(leak, Tensor):
-        if fraction("leak", leak) == 0:
-            return None
-        return torch.scalar_tensor(float(leak), dtype=_loss_dtype(logits), device=logits.device)
+        leak = fraction("leak", leak)
+        return None if leak == 0 else logits.new_full((), leak, dtype=_loss_dtype(logits))
     if floats("leak", leak).numel() != 1:
         raise ValueError(f"leak must be a single number, got shape {list(leak.shape)}")
     return (leak.reshape(()) if leak.dim() else leak).to(logits.device, _loss_dtype(logits))
@@ -167,7 +166,9 @@ _allowed_cells = operators.define(
 
 
 def _number(name: str, value: Any, least: float, most: float, rule: str) -> float:
-    value = value if type(value) is float else _unwrapped(value)
+    if type(value) is float and least <= value <= most:
+        return value
+    value = _unwrapped(value)
     if not isinstance(value, (float, int)) or not least <= value <= most:
         raise ValueError(f"{name} must be a number {rule}, got {value!r}")
     return float(value)

@@ -13,13 +13,14 @@ from torch import Tensor
 from masking_fast import _kernels  # type: ignore[attr-defined]
 from masking_fast.backends import rule
 from masking_fast.backends.jobs import Call, Elbo, Gradients, Product, Sigmoid, Structure
-from masking_fast.layout import Layout
+from masking_fast.layout import Layout, lasting
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _ABSENT = (0, 0, 0)
 _HUGE_PAGES_FROM = 2**20  # elements
 _CPU = torch.device("cpu")
-_SCALAR = torch.zeros((), dtype=torch.float32, device=_CPU)  # the quickest way to a fresh one is a clone
+with lasting():
+    _SCALAR = torch.zeros((), dtype=torch.float32, device=_CPU)  # the quickest way to a fresh one is a clone
 
 _BUILDS = dict(_kernels.cpu_kernels())
 _build = next(iter(_BUILDS.values()))
@@ -52,7 +53,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def saved_size(call: Call) -> int:
-    if not isinstance(call, Elbo | Product):
+    if not isinstance(call, (Elbo, Product)):
         return 0
     rows, layout = call.logits.shape[0], call.layout
     log_s = layout.nnz if call.theta.dim() == 1 else rows * layout.widest_column
@@ -76,9 +77,9 @@ def elbo_backward(call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[
         _elbo(call, held),
         _saved(call, saved),
         (upstream.data_ptr(), 0, 0 if call.reduction else upstream.stride(0)),
-        _matrix(gradients[0], held),
-        _matrix(gradients[1], held),
-        _matrix(gradients[2], held),
+        _output(gradients[0]),
+        _output(gradients[1]),
+        _output(gradients[2]),
         _address(gradients[3], held),
         _address(evidence, held),
     )
@@ -88,14 +89,14 @@ def elbo_backward(call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[
 def product_forward(call: Product) -> tuple[Tensor, Tensor]:
     out, saved = empty(call.logits.shape, torch.float32), empty((saved_size(call),), torch.float32)
     held: list[Tensor] = []
-    _build.product_forward(torch.get_num_threads(), _model(call, held), _matrix(out, held), saved.data_ptr())
+    _build.product_forward(torch.get_num_threads(), _model(call, held), _output(out), saved.data_ptr())
     return out, saved
 
 
 def product_backward(call: Product, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
     logits, theta, leak = gradients = _fresh(call, wanted)
     held: list[Tensor] = []
-    outputs = _matrix(logits, held), _ABSENT, _matrix(theta, held), _address(leak, held), 0
+    outputs = _output(logits), _ABSENT, _output(theta), _address(leak, held), 0
     _build.product_backward(
         torch.get_num_threads(), _model(call, held), _saved(call, saved), _matrix(upstream, held), *outputs
     )
@@ -128,7 +129,7 @@ def _structure(call: Structure, upstream: Tensor | None) -> Tensor:
     out = empty(theta.shape, theta.dtype)
     held: list[Tensor] = []
     draws = theta.shape[0] if theta.dim() == 2 else 1
-    matrices = _matrix(upstream, held), _matrix(out, held)
+    matrices = _matrix(upstream, held), _output(out)
     _build.structure(torch.get_num_threads(), _transition(theta, layout, held), draws, alpha, beta, *matrices)
     return out
 
@@ -137,7 +138,7 @@ def _sigmoid(call: Sigmoid, upstream: Tensor | None) -> Tensor:
     s, alpha, beta = call
     out = empty(s.shape, s.dtype)
     held: list[Tensor] = []
-    matrices = _matrix(upstream, held), _matrix(out.view(-1), held)
+    matrices = _matrix(upstream, held), _output(out.view(-1))
     _build.tempered_sigmoid(
         torch.get_num_threads(), _matrix(s.reshape(-1), held), s.numel(), alpha, beta, *matrices
     )
@@ -162,6 +163,10 @@ def _address(vector: Tensor | None, held: list[Tensor]) -> int:
     if not vector.is_contiguous():
         held.append(vector := vector.contiguous())
     return vector.data_ptr()
+
+
+def _output(fresh: Tensor | None) -> tuple[int, int, int]:
+    return _ABSENT if fresh is None else (fresh.data_ptr(), _DTYPES[fresh.dtype], fresh.shape[-1])
 
 
 def _matrix(matrix: Tensor | None, held: list[Tensor]) -> tuple[int, int, int]:
