@@ -32,7 +32,7 @@ def options(method, noise, mask):
 
 
 def train(data, arguments, out):
-    folder = out / "-".join([data.name, *arguments[1::2]])
+    folder = out / "-".join([data.name, *(word.lstrip("-") for word in arguments)])
     if not (folder / "metrics.json").exists():
         command = [sys.executable, "-m", "masking_fast", "train", data, "--out", folder, *arguments]
         subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=sys.stderr)

@@ -36,7 +36,7 @@ def draw(results, path):
         panel.set(title=title, xscale="log")
         low, high = panel.get_xlim()
         panel.set_xlim(min(low, 0.45), max(high, 2.2))
-        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 30 else (1,)))
         panel.xaxis.set_major_formatter("{x:g}×")
         panel.xaxis.set_minor_formatter(NullFormatter())
         panel.grid(alpha=0.3)
