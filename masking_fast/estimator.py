@@ -86,7 +86,9 @@ class Estimator(nn.Module):
                 f"{type(self).__name__} cannot learn under torch.func transforms; call eval() first"
             )
         compiling = torch.compiler.is_compiling()
-        if transformed or (compiling and torch.compiler.is_exporting()):
+        # Dynamo is left out because in torch 2.11 it calls every trace an export.
+        exporting = compiling and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        if transformed or exporting:
             return *self._read(logits.device), None
         if compiling:
             theta, leak = learners.snapshot(self._handle, logits.detach(), nnz)

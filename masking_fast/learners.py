@@ -40,7 +40,10 @@ def learn(handle: Tensor, evidence: Tensor, backend: str) -> None:
 
 
 def _snapshot(handle: Tensor, logits: Tensor, nnz: int) -> tuple[Tensor, Tensor]:
-    theta, leak = _learners[int(handle)]._snapshot(logits.device)
+    learner = _learners.get(int(handle))
+    if learner is None:
+        raise RuntimeError("this graph was traced from a loss that is gone; export it with strict=False")
+    theta, leak = learner._snapshot(logits.device)
     return theta.clone(), leak.clone()  # a graph may reuse the memory of what an operator returns
 
 
