@@ -115,7 +115,11 @@ def beside(tensor: Tensor, logits: Tensor) -> Tensor:
 def leak_tensor(leak: Any, logits: Tensor) -> Tensor | None:
     if not isinstance(leak, Tensor):
         leak = fraction("leak", leak)
-        return None if leak == 0 else logits.new_full((), leak, dtype=_loss_dtype(logits))
+        if leak == 0:
+            return None
+        # Filling it on a card would cost a launch, but a compiled graph is best kept on one device.
+        device = logits.device if torch.compiler.is_compiling() or not logits.is_cuda else "cpu"
+        return logits.new_full((), leak, dtype=_loss_dtype(logits), device=device)
     if floats("leak", leak).numel() != 1:
         raise ValueError(f"leak must be a single number, got shape {list(leak.shape)}")
     return (leak.reshape(()) if leak.dim() else leak).to(logits.device, _loss_dtype(logits))

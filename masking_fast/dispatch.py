@@ -12,24 +12,32 @@ import torch
 from torch import Tensor
 
 from masking_fast import learners, operators, value_checks
-from masking_fast.backends import KERNELS, choose, reference, replay
+from masking_fast.backends import GPU_NAMES, KERNELS, choose, reference, replay, rule
 from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Product
 from masking_fast.layout import Layout
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
 
-def run(call: Call) -> Tensor:
+def run(call: Call, state: rule.State | None = None) -> Tensor:
+    """A `state` is for a call that `takes_snapshot`."""
     name, count = JOBS[type(call)]
     inputs: tuple[Any, ...] = call[:count]
-    backend = choose(inputs[0], _obstacle(call))
+    backend = choose(inputs[0], _obstacle(call.weight if isinstance(call, Elbo) else None))
     if backend == "reference":
         call = value_checks.checked(call)
         if not _learns(call):
             return getattr(reference, name)(call)
     if torch.compiler.is_compiling() or _intercepted(inputs):
         return getattr(torch.ops.masking_fast, name)(*flatten(call), backend)[0]
-    return _apply(*inputs, (call, backend))
+    return _apply(*inputs, (call, backend, state))
+
+
+def takes_snapshot(logits: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+    """Whether an eager call's first kernel can fill its theta and leak from a state, sparing two launches."""
+    if choose(logits) not in GPU_NAMES or len(logits) == 0:
+        return False
+    return _obstacle(weight) is None and not _intercepted((logits, target, weight))
 
 
 def flatten(call: Call) -> list[Any]:
@@ -41,13 +49,13 @@ def _learns(call: Call) -> bool:
     return isinstance(call, Elbo) and call.learner is not None
 
 
-def _obstacle(call: Call) -> str | None:
+def _obstacle(weight: Tensor | None) -> str | None:
     """Why only the reference can serve, if that is so."""
     if torch._C._are_functorch_transforms_active():
         return "kernels do not run under torch.func transforms"
     if torch.autograd.forward_ad._current_level >= 0:
         return "kernels have no forward-mode derivatives"
-    if isinstance(call, Elbo) and call.weight is not None and call.weight.requires_grad:
+    if weight is not None and weight.requires_grad:
         return "kernels give no gradient for weight"
     return None
 
@@ -100,8 +108,9 @@ def _recall(ctx: Any) -> tuple[Call, str, Tensor, bool]:
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        call, backend = arguments[-1]
-        result, saved = getattr(KERNELS[backend], f"{JOBS[type(call)][0]}_forward")(call)
+        call, backend, state = arguments[-1]
+        forward = getattr(KERNELS[backend], f"{JOBS[type(call)][0]}_forward")
+        result, saved = forward(call) if state is None else forward(call, state)
         _remember(ctx, call, backend, saved)
         return result
 

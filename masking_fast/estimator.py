@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from masking_fast import checks, learners
+from masking_fast import checks, dispatch, learners
 from masking_fast.backends import KERNELS, reference, rule
+from masking_fast.backends.jobs import Elbo
 from masking_fast.mask import Mask
 from masking_fast.transition import Transition
 
@@ -77,8 +78,10 @@ class Estimator(nn.Module):
 
     # Learning
 
-    def _arguments(self, logits: Tensor, nnz: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        """For a forward pass: theta, the leak, and the handle to learn by if this pass is to learn."""
+    def _arguments(
+        self, logits: Tensor, target: Tensor, weight: Tensor | None, nnz: int
+    ) -> tuple[Tensor, Tensor, Tensor | None, rule.State | None]:
+        """For a forward pass: theta, the leak, the handle to learn by if it learns, and `_run`'s state."""
         learns = self.learn and self.training and logits.requires_grad and torch.is_grad_enabled()
         transformed = torch._C._are_functorch_transforms_active()
         if transformed and learns:
@@ -89,12 +92,23 @@ class Estimator(nn.Module):
         # Dynamo is left out because in torch 2.11 it calls every trace an export.
         exporting = compiling and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
         if transformed or exporting:
-            return *self._read(logits.device), None
+            return *self._read(logits.device), None, None
+        state = None
         if compiling:
             theta, leak = learners.snapshot(self._handle, logits.detach(), nnz)
+        elif dispatch.takes_snapshot(logits, target, weight) and not self._repeats():
+            state = self._state(logits.device)
+            theta, leak = torch.empty_like(state.odds), torch.empty_like(state.leak)
         else:
             theta, leak = self._snapshot(logits.device)
-        return theta, leak, self._handle if learns else None
+        return theta, leak, self._handle if learns else None, state
+
+    def _run(self, call: Elbo, state: rule.State | None) -> Tensor:
+        """With a `state`, the call's theta and leak are its snapshot only once the kernels have run."""
+        loss = dispatch.run(call, state)
+        if state is not None:
+            self._seen[:] = [(call.theta, call.leak)]
+        return loss
 
     def _read(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Theta and the leak by plain operators, for whatever needs to see where they come from."""
@@ -102,7 +116,7 @@ class Estimator(nn.Module):
 
     def _attach(self) -> None:
         self._handle = learners.register(self)
-        self._seen: list[tuple[Tensor, Tensor]] = []  # the latest snapshot
+        self._seen: list[tuple[Tensor, Any]] = []  # the latest snapshot
         self._vetted: tuple[list[Any], Any] = [], None  # where the buffers were, and the state found there
 
     def _state(self, device: torch.device) -> rule.State:
@@ -123,11 +137,14 @@ class Estimator(nn.Module):
         self._vetted = [device, *map(Tensor.data_ptr, state)], state
         return state
 
-    def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _repeats(self) -> bool:
         # Activation checkpointing repeats a forward pass inside the backward pass, which may have learned
         # from another call by then. The repeat must see what the first pass saw.
+        return torch._C._current_graph_task_id() >= 0 and bool(self._seen)
+
+    def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
         with _updating:
-            if torch._C._current_graph_task_id() < 0 or not self._seen:
+            if not self._repeats():
                 state = self._state(device)
                 self._seen[:] = [(state.odds.log(), state.leak.clone())]
             return self._seen[0]

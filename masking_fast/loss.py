@@ -9,7 +9,6 @@ from torch import Tensor
 from masking_fast import checks, value_checks
 from masking_fast.backends import reference
 from masking_fast.backends.jobs import Elbo
-from masking_fast.dispatch import run
 from masking_fast.estimator import Estimator
 from masking_fast.mask import Mask
 from masking_fast.transition import Transition
@@ -63,13 +62,16 @@ class MaskingLoss(Estimator):
         device = checks.floats("logits", input).device
         layout, allowed = checks.support_of(self._mask, self._support, device)
         rows, weight = checks.logit_rows(input, layout.classes), self._buffers["weight"]
-        theta, leak, learner = self._arguments(rows, layout.nnz)
+        target = checks.target_rows(target, input, device)
+        if weight is not None:
+            weight = checks.class_weights(weight.to(device), layout.classes, input)
+        theta, leak, learner, state = self._arguments(rows, target, weight, layout.nnz)
         call = Elbo(
             rows,
-            checks.target_rows(target, input, device),
+            target,
             theta,
             leak.double() if input.dtype == torch.float64 else leak,
-            None if weight is None else checks.class_weights(weight.to(device), layout.classes, input),
+            weight,
             layout,
             allowed,
             self.alpha,
@@ -78,7 +80,7 @@ class MaskingLoss(Estimator):
             1.0,
             learner,
         )
-        return checks.like_rows(run(call), input)
+        return checks.like_rows(self._run(call, state), input)
 
     def posterior(self, logits: Tensor, target: Tensor) -> Tensor:
         """`P(true class | input, given label)`, in the shape of `logits`."""

@@ -12,10 +12,25 @@ settings.register_profile("quick", max_examples=50, derandomize=True, **COMMON)
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=BACKENDS, ids=str)
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", help="run the tests of back ends on this one; repeatable")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        named = {str(backend): backend for backend in BACKENDS}
+        chosen = metafunc.config.getoption("backend") or list(named)
+        if missing := set(chosen) - set(named):
+            raise pytest.UsageError(f"--backend must be among {list(named)} here, got {sorted(missing)}")
+        metafunc.parametrize("backend", [named[name] for name in chosen], ids=str, indirect=True)
+
+
+@pytest.fixture
 def backend(request):
     """Runs the test once on each back end, which stays forced until the test ends."""
     if reason := request.param.why_unavailable():
         pytest.skip(reason)
+    if request.param.emulated and request.node.get_closest_marker("large"):
+        pytest.skip("too large to emulate")
     with request.param.forced():
         yield request.param

@@ -5,31 +5,38 @@ import warnings
 from contextlib import ContextDecorator
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from masking_fast.backends import replay
+from masking_fast.backends.gpu import readiness
 
 NAMES = ("reference", "cpu", "triton", "cuda")
+GPU_NAMES = ("triton", "cuda")
 
-# Each back end that loaded, as backends/jobs.py describes it, and why each of the others did not.
-KERNELS: dict[str, ModuleType] = {"reference": replay}
-_MISSING = {name: f"this release has no {name} kernels" for name in ("triton", "cuda")}
-_BUILT = {"reference"}
 
-if find_spec("masking_fast._kernels") is None:
-    _MISSING["cpu"] = "the CPU kernels were not built; install a C++ compiler and reinstall masking-fast"
+class _Loaded(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        return self.setdefault(name, readiness.load(name))
+
+
+# Each back end, as backends/jobs.py describes it. Those for a GPU load when they are first used.
+KERNELS = _Loaded(reference=replay)
+_CPU_BUILT = find_spec("masking_fast._kernels") is not None
+_cpu_obstacle = None
+if not _CPU_BUILT:
+    _cpu_obstacle = "the CPU kernels were not built; install a C++ compiler and reinstall masking-fast"
 else:
-    _BUILT.add("cpu")
     try:
         KERNELS["cpu"] = import_module("masking_fast.backends.cpu")
     except ImportError as error:
-        _MISSING["cpu"] = f"the CPU kernels did not load: {error}"
-if "cpu" in _MISSING:
-    warnings.warn(f"masking-fast runs on its slower reference back end: {_MISSING['cpu']}", stacklevel=2)
+        _cpu_obstacle = f"the CPU kernels did not load: {error}"
+if _cpu_obstacle:
+    warnings.warn(
+        f"masking-fast runs on its slower reference back end on the CPU: {_cpu_obstacle}", stacklevel=2
+    )
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -55,8 +62,8 @@ class backend(ContextDecorator):
         self.name = name
 
     def __enter__(self) -> None:
-        if self.name in _MISSING:
-            raise RuntimeError(f"the {self.name} back end cannot serve: {_MISSING[self.name]}")
+        if reason := _why_unavailable(self.name):
+            raise RuntimeError(f"the {self.name} back end cannot serve: {reason}")
         _choice.outer.append(_choice.forced)
         _choice.forced = self.name
 
@@ -69,26 +76,49 @@ def choose(tensor: Tensor, obstacle: str | None = None) -> str:
     forced = _choice.forced
     if forced == "reference":
         return forced
-    if not tensor.is_cpu:
-        obstacle = f"the input is on {tensor.device}"
-    elif tensor.dtype not in _KERNEL_DTYPES:
+    if tensor.dtype not in _KERNEL_DTYPES:
         obstacle = f"the input is {tensor.dtype}, and kernels take float32, bfloat16 and float16"
-    if obstacle is None and "cpu" not in _MISSING:
-        return "cpu"
+    if obstacle is None:
+        if forced is None and tensor.is_cuda:
+            return from_table(tensor.device, tensor.element_size(), tensor.shape[-1] if tensor.dim() else 1)
+        if forced in GPU_NAMES:
+            obstacle = readiness.obstacle(forced, tensor.device)
+        else:
+            obstacle = _cpu_obstacle if tensor.is_cpu else f"the input is on {tensor.device}"
+        if obstacle is None:
+            return forced or "cpu"
     if forced is None:
         return "reference"
     raise RuntimeError(f"the {forced} back end cannot serve: {obstacle}")
 
 
+def from_table(device: torch.device, itemsize: int, classes: int) -> str:
+    """The first back end that the table lists for such rows, of those that can serve on `device`."""
+    for longest, name in readiness.preferences(device, itemsize):
+        if classes <= longest and readiness.obstacle(name, device) is None:
+            return name
+    return "reference"
+
+
 def status() -> dict[str, dict[str, Any]]:
     """For each back end: whether it is built and available, and if not, why."""
-    report: dict[str, dict[str, Any]] = {
-        name: {"built": name in _BUILT, "available": name in KERNELS, "reason": _MISSING.get(name)}
-        for name in NAMES
-    }
+    built = {"reference": True, "cpu": _CPU_BUILT} | {name: readiness.is_built(name) for name in GPU_NAMES}
+    report: dict[str, dict[str, Any]] = {}
+    for name in NAMES:
+        reason = _why_unavailable(name)
+        report[name] = {"built": built[name], "available": reason is None, "reason": reason}
+        if name in GPU_NAMES and reason is None:
+            emulated = KERNELS[name].kernels.is_emulated()
+            report[name]["device"] = "the CPU, emulating a card" if emulated else torch.cuda.get_device_name()
     if "cpu" in KERNELS:
         report["cpu"] |= {
             "instruction_set": KERNELS["cpu"].instruction_sets()[0],
             "threads": torch.get_num_threads(),
         }
     return report
+
+
+def _why_unavailable(name: str) -> str | None:
+    if name in GPU_NAMES:
+        return readiness.obstacle(name, None)
+    return _cpu_obstacle if name == "cpu" else None

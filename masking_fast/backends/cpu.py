@@ -12,7 +12,7 @@ from torch import Tensor
 
 from masking_fast import _kernels  # type: ignore[attr-defined]
 from masking_fast.backends import rule
-from masking_fast.backends.jobs import Call, Elbo, Gradients, Product, Sigmoid, Structure
+from masking_fast.backends.jobs import Call, Elbo, Gradients, Product, Sigmoid, Structure, check_saved
 from masking_fast.layout import Layout, lasting
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -150,10 +150,7 @@ def _fresh(call: Any, wanted: Sequence[bool]) -> Gradients:
 
 
 def _saved(call: Call, saved: Tensor) -> int:
-    if saved.dtype != torch.float32 or saved.numel() != saved_size(call) or not saved.is_contiguous():
-        raise RuntimeError(
-            "a tensor saved for backward has changed its dtype or shape; check saved-tensor hooks"
-        )
+    check_saved(saved, saved_size(call))
     return saved.data_ptr()
 
 

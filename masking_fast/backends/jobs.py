@@ -8,6 +8,7 @@ A job's inputs come first in its tuple; `wanted` and `gradients` have one entry 
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from masking_fast.layout import Layout
@@ -21,7 +22,7 @@ class Elbo(NamedTuple):
     logits: Tensor  # [B, C]
     target: Tensor  # [B] int64, or [B, C]
     theta: Tensor  # [nnz] or [B, nnz]
-    leak: Tensor | None  # []
+    leak: Tensor | None  # []; a constant stays on the CPU, wherever the logits are
     weight: Tensor | None  # [C]
     layout: Layout
     allowed: Tensor | None  # [nnz] bool: the mask, within a wider support
@@ -65,3 +66,10 @@ JOBS: dict[type, tuple[str, int]] = {
     Structure: ("structure", 1),
     Sigmoid: ("sigmoid", 1),
 }
+
+
+def check_saved(saved: Tensor, size: int) -> None:
+    if saved.dtype != torch.float32 or saved.numel() != size or not saved.is_contiguous():
+        raise RuntimeError(
+            "a tensor saved for backward has changed its dtype or shape; check saved-tensor hooks"
+        )

@@ -32,6 +32,7 @@ def call(request, draw):
     return getattr(mf, request.param), arguments[request.param]
 
 
+@pytest.mark.repeatable
 def test_a_second_backward_gives_the_same_gradient(call):
     function, inputs = as_function(*call)
     value = function(*inputs)
@@ -55,6 +56,7 @@ def test_second_derivatives(call):
     assert all(result.any() for result in results.values())
 
 
+@pytest.mark.repeatable
 def test_checkpointing(call):
     op, problem = call
     recomputed = evaluate(lambda **arguments: checkpoint(op, use_reentrant=False, **arguments), problem)

@@ -25,6 +25,7 @@ def test_leading_logits_of_minus_infinity(draw, dtype, classes, leading, leak):
     assert not results["logits"][:, :leading].any()
 
 
+@pytest.mark.large
 def test_a_very_long_row_that_is_mostly_minus_infinity(draw):
     problem = draw(mf.Mask.identity(110_000), 1, **ROWS)
     problem["logits"][:, :109_000] = -INF

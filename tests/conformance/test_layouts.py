@@ -83,6 +83,7 @@ def test_inputs_are_never_written(draw, dtype, soft):
     assert_same_bits(tensors, before)
 
 
+@pytest.mark.large
 def test_results_are_not_overwritten_by_later_calls(draw):
     # Large enough for an allocator that recycles gradient buffers to do so.
     problem = draw(mf.Mask.tridiagonal(1100), 1000, structure_weight=0.0)

@@ -69,6 +69,7 @@ def test_it_learns_the_same_in_each_dtype_and_on_a_wider_support(backend, dtype)
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(10_007, 11), (53, 2100)])
+@pytest.mark.large
 def test_it_learns_the_same_across_threads(backend, rows, classes):
     mask = mf.Mask.column(classes, [3])
     batch = noisy_batch(mask.to_dense().float(), rows, margin=12.0)
@@ -95,6 +96,7 @@ def test_it_does_not_learn_in_eval_mode_or_when_told_not_to(batch):
         assert_same_bits(learned(criterion), before)
 
 
+@pytest.mark.repeatable
 def test_a_second_backward_gives_the_same_gradient_and_teaches_nothing(criterion, batch, after_one_step):
     logits, target = batch
     loss = criterion(logits.requires_grad_(), target)
@@ -205,16 +207,18 @@ def test_positions_count_as_samples(criterion, batch, after_one_step):
     assert_learned_the_same(criterion, after_one_step)
 
 
+@pytest.mark.repeatable
 def test_autocast_leaves_learning_in_float32(backend, criterion, batch, after_one_step):
     with torch.autocast(backend.device, dtype=torch.bfloat16):
         step(criterion, *batch)
     assert_same_bits(snapshot(criterion), snapshot(after_one_step))
 
 
+@pytest.mark.repeatable
 def test_a_first_call_under_inference_mode(backend, batch, after_one_step):
     criterion = mf.MaskingLoss(mf.Mask.tridiagonal(10))
     with torch.inference_mode():
         criterion(*batch)
     step(criterion, *batch)
     assert_same_bits(snapshot(criterion), snapshot(after_one_step))
-    assert criterion.transition().values.device.type == backend.device
+    assert criterion.odds.device.type == backend.device

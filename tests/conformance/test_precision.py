@@ -28,6 +28,7 @@ def test_a_scaled_float16_gradient_does_not_underflow(draw, soft):
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.large
 def test_sums_over_many_rows(draw, dtype, reduction):
     # The sum is past the largest float16, and the count past the last integer that either dtype holds.
     problem = draw(mf.Mask.tridiagonal(3), 70_000, dtype=dtype, leak=0.1, tensor_leak=True)
@@ -36,6 +37,7 @@ def test_sums_over_many_rows(draw, dtype, reduction):
 
 
 @pytest.mark.parametrize("autocast", HALVES, ids=str)
+@pytest.mark.repeatable
 def test_autocast_changes_nothing(backend, draw, soft, autocast):
     for dtype in (autocast, torch.float32):
         problem = draw(masks.ladder(20), 9, dtype=dtype, soft=soft, weighted=True, leak=0.1)

@@ -47,6 +47,7 @@ def test_long_rows(draw, dtype, classes):
 
 
 @pytest.mark.parametrize("feature", ["plain", "per-sample-structure", "soft"])
+@pytest.mark.large
 def test_a_support_row_of_thousands_of_cells(draw, feature):
     check(mf.masking_loss, draw(masks.one_wide_row(4200), 3, reduction="none", **LOSS_FEATURES[feature]))
 
@@ -63,6 +64,7 @@ def very_wide_mask():
 @pytest.mark.parametrize(
     ("batch", "count", "dtype"), [(1, 2, torch.float32), (2, 3, torch.bfloat16), (3, 2, torch.float32)]
 )
+@pytest.mark.large
 def test_a_few_very_long_rows(draw, very_wide_mask, batch, count, dtype):
     problem = draw(very_wide_mask, batch, dtype=dtype, **LEAKY)
     problem["target"][:] = torch.tensor([77, 100_002, -100])[:batch]
@@ -75,6 +77,8 @@ def test_a_few_very_long_rows(draw, very_wide_mask, batch, count, dtype):
     ("batch", "classes", "feature"),
     [(10_007, 11, "weighted"), (211, 503, "tensor-leak"), (211, 503, "per-sample"), (53, 2003, "smoothed")],
 )
+@pytest.mark.repeatable
+@pytest.mark.large
 def test_work_split_across_threads_is_right_and_repeatable(draw, batch, classes, feature, count):
     problem = draw(mf.Mask.column(classes, [3]), batch, reduction="none", **LOSS_FEATURES[feature])
     with threads(count):
@@ -82,6 +86,8 @@ def test_work_split_across_threads_is_right_and_repeatable(draw, batch, classes,
         assert_same_bits(evaluate(mf.masking_loss, problem), first)
 
 
+@pytest.mark.repeatable
+@pytest.mark.large
 def test_transition_product_split_across_threads(draw):
     problem = for_product(draw(masks.scattered_groups(503, 3), 211, **LEAKY))
     with threads(3):
@@ -89,6 +95,7 @@ def test_transition_product_split_across_threads(draw):
         assert_same_bits(evaluate(mf.transition_product, problem), first)
 
 
+@pytest.mark.large
 def test_the_thread_count_may_change_between_forward_and_backward(draw):
     def forward_on_one_thread(**problem):
         with threads(1):

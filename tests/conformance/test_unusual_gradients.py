@@ -69,6 +69,7 @@ def test_learning_under_hooks(draw):
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.large
 def test_the_gradient_of_theta_over_very_many_rows(draw, backend, smoothing):
     if backend.name == "reference":
         pytest.skip("its float32 sums are torch's own")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import masking_fast as mf
+from masking_fast import backends
 from masking_fast.backends import cpu
 
 
@@ -18,11 +19,13 @@ class Backend:
     def __str__(self):
         return self.instruction_set or self.name
 
+    @property
+    def emulated(self):
+        return self.name in backends.GPU_NAMES and self.device == "cpu"
+
     def why_unavailable(self):
         if self.instruction_set and self.instruction_set not in cpu.instruction_sets():
             return f"no {self.instruction_set} kernels for this CPU"
-        if self.device == "cuda" and not torch.cuda.is_available():
-            return "no GPU"
         return None
 
     @contextmanager
@@ -34,11 +37,22 @@ class Backend:
             yield
 
 
+def on_a_card_or_emulated(name):
+    """The GPU back end, if it has something to run on. One that fails its self-check fails every test."""
+    if backends.readiness.is_built(name):
+        if backends.KERNELS[name].kernels.is_emulated():
+            yield Backend(name)
+        elif torch.cuda.is_available():
+            yield Backend(name, "cuda")
+
+
 BACKENDS = [
     Backend("reference"),
     Backend("cpu", instruction_set="avx512"),
     Backend("cpu", instruction_set="avx2"),
     Backend("cpu", instruction_set="portable"),
+    *on_a_card_or_emulated("triton"),
+    *on_a_card_or_emulated("cuda"),
 ]
 
 

@@ -1,0 +1,94 @@
+"""Loads a GPU back end when it is first wanted, and finds out whether it can serve on a device.
+
+Each is a module with the methods of `kernels.Kernels` and `is_emulated()`, true where they run on the CPU.
+"""
+
+import threading
+import warnings
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from masking_fast.backends.gpu import self_check, table
+from masking_fast.backends.gpu.passes import Passes, card_of
+
+# What each needs, and how to get it.
+NEEDS = {
+    "triton": ("triton", "Triton is not installed; it comes with PyTorch's CUDA builds for Linux"),
+    "cuda": (
+        "masking_fast._cuda",
+        "the CUDA kernels were not built; install nvcc and reinstall masking-fast",
+    ),
+}
+
+_CPU = torch.device("cpu")
+_verdicts: dict[tuple[str, torch.device], str | None] = {}
+_checking = threading.Lock()
+
+
+def is_built(name: str) -> bool:
+    return find_spec(NEEDS[name][0]) is not None
+
+
+@cache
+def load(name: str) -> Passes:
+    module: Any = import_module(f"masking_fast.backends.{name}")
+    return Passes(name, module, table.read())
+
+
+def obstacle(name: str, device: torch.device | None) -> str | None:
+    """Why a back end cannot serve on `device`, or by default on the current card."""
+    if device is None:
+        if (reason := obstacle(name, _CPU)) != _elsewhere(_CPU):
+            return reason
+        if not torch.cuda.is_available():
+            return "PyTorch finds no CUDA device"
+        device = torch.device("cuda", torch.cuda.current_device())
+    if (name, device) in _verdicts:
+        return _verdicts[name, device]
+    with _checking:
+        if (name, device) not in _verdicts:
+            reason = _declined(name, device)
+            if reason is None:
+                if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                    return None  # the check waits for the card, so it is left to the next call
+                if reason := self_check.failure(load(name), device):
+                    warnings.warn(f"masking-fast will not use its {name} back end: {reason}", stacklevel=2)
+            _verdicts[name, device] = reason
+        return _verdicts[name, device]
+
+
+def preferences(device: torch.device, itemsize: int) -> tuple[tuple[int, str], ...]:
+    """The longest row that each entry of the table takes, and its back end."""
+    return _preferences(card_of(device), itemsize)
+
+
+@cache
+def _preferences(card: str, itemsize: int) -> tuple[tuple[int, str], ...]:
+    return tuple((entry.classes, entry.backend) for entry in table.entries(table.read(), card, itemsize))
+
+
+def _declined(name: str, device: torch.device) -> str | None:
+    if not is_built(name):
+        return NEEDS[name][1]
+    try:
+        module: Any = load(name).kernels
+    except ImportError as error:
+        return f"its kernels did not load: {error}"
+    if device.type != ("cpu" if module.is_emulated() else "cuda"):
+        return _elsewhere(device)
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+        return f"it needs an NVIDIA card of compute capability 8.0, not {torch.cuda.get_device_name(device)}"
+    return None
+
+
+def _elsewhere(device: torch.device) -> str:
+    return f"the input is on {device}"
+
+
+# torch.compile runs these two and keeps their answers. This is torch.compiler.assume_constant_result,
+# which would import the compiler into every program.
+obstacle._dynamo_marked_constant = preferences._dynamo_marked_constant = True  # type: ignore[attr-defined]

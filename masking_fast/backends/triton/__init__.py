@@ -1,0 +1,2 @@
+def is_emulated() -> bool:
+    return False
