@@ -83,7 +83,7 @@ class Scratch(NamedTuple):
 
     costs: int  # [draws, sweep.parts]: the parts of K
     totals: int  # [2, grid.blocks]: each block's loss and mass
-    stretches: int  # [rows, 2, grid.splits]: the shift and the sum of each stretch of a split row
+    stretches: int  # [rows, 3, grid.splits]: for each stretch of a split row, a shift and up to two sums
     size: int
 
 
@@ -115,7 +115,7 @@ def forward(shape: Shape, tile: Tile) -> ForwardPlan:
     costs = 1 + split_rows
     totals = costs + cells.parts * (shape.rows if shape.per_sample else 1)
     stretches = totals + 2 * grid.blocks
-    scratch = Scratch(costs, totals, stretches, stretches + 2 * split_rows * grid.splits)
+    scratch = Scratch(costs, totals, stretches, stretches + 3 * split_rows * grid.splits)
     return ForwardPlan(grid, cells, saved(shape), scratch)
 
 
