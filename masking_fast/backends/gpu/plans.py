@@ -112,6 +112,8 @@ def saved(shape: Shape) -> Saved:
 def forward(shape: Shape, tile: Tile) -> ForwardPlan:
     grid, cells = _grid(shape, tile, MOST_BLOCKS), _sweep_of(shape)
     split_rows = shape.rows if grid.splits > 1 else 0
+    if split_rows:  # whichever block finishes a row gives its loss to the totals, so no block has two rows
+        grid = grid._replace(blocks=split_rows)
     costs = 1 + split_rows
     totals = costs + cells.parts * (shape.rows if shape.per_sample else 1)
     stretches = totals + 2 * grid.blocks
