@@ -3,7 +3,12 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("kit")
 
-from kit.backends import BACKENDS  # noqa: E402
+from kit.backends import BACKENDS, Backend  # noqa: E402
+
+if Backend("triton") in BACKENDS:
+    from kit.interpreter import speed_up
+
+    speed_up()
 
 # The same examples on every run. `--hypothesis-profile=thorough` searches further, with fresh ones.
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

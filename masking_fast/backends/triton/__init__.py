@@ -1,2 +1,191 @@
+"""The Triton kernels, as gpu/kernels.py describes them: here each is given its arguments and launched."""
+
+from typing import Any
+
+from torch import Tensor
+
+from masking_fast.backends import rule
+from masking_fast.backends.gpu.kernels import Backward, Forward, Stage
+from masking_fast.backends.gpu.plans import WARP, Sweep
+from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
+from masking_fast.backends.triton import dense, hard, language, learning, support
+from masking_fast.backends.triton.sigmoid import tempered_sigmoid
+from masking_fast.layout import Layout
+
+_SIGMOID_BLOCK = 2048
+_ASSERTS = {"debug": True, "sanitize_overflow": False}  # Triton drops asserts unless it is debugging
+
+
 def is_emulated() -> bool:
-    return False
+    return language.INTERPRETED.value
+
+
+def normalise(work: Forward) -> None:
+    call, plan, snapshot = work.call, work.plan, work.odds is not None
+    support.normalise[plan.sweep.blocks, plan.sweep.parts](
+        **_sweep(call.theta if work.odds is None else work.odds, call, plan.sweep),
+        leak=work.leak,
+        fixed_leak=work.fixed_leak,
+        theta_snapshot=call.theta if snapshot else None,
+        leak_snapshot=call.leak if snapshot else None,
+        allowed=call.allowed,
+        saved=work.saved,
+        scratch=work.scratch,
+        structure_weight=call.structure_weight,
+        log_s_at=plan.saved.log_s,
+        costs_at=plan.scratch.costs,
+        **_ASSERTS,
+    )
+
+
+def hard_forward(work: Forward) -> None:
+    grid = work.plan.grid
+    hard.forward[grid.blocks, grid.splits](
+        **_forward(work), stretches_at=work.plan.scratch.stretches, stretch=grid.stretch
+    )
+
+
+def dense_forward(work: Forward) -> None:
+    dense.forward[work.plan.grid.blocks, 1](**_forward(work), **_soft(work.call))
+
+
+def hard_backward(work: Backward) -> None:
+    grid, logits, gradient = work.plan.grid, work.call.logits, work.logits_gradient
+    congruent = gradient is not None and not (
+        (logits.data_ptr() - gradient.data_ptr()) % 16
+        or (logits.stride(0) - gradient.stride(0)) * logits.itemsize % 16
+    )
+    hard.backward[grid.blocks, grid.splits](**_backward(work), stretch=grid.stretch, CONGRUENT=congruent)
+
+
+def dense_backward(work: Backward) -> None:
+    dense.backward[work.plan.grid.blocks, 1](
+        **_backward(work), **_soft(work.call), scratch=work.scratch, target_gradient=work.target_gradient
+    )
+
+
+def theta_gradient(call: Elbo, sweep: Sweep, tallies: Tensor, out: Tensor) -> None:
+    _theta_gradient(call, sweep, tallies, out, call.allowed, call.structure_weight, tallied=True)
+
+
+def structure(call: Structure, sweep: Sweep, upstream: Tensor | None, out: Tensor) -> None:
+    if upstream is None:
+        support.structure[sweep.blocks, sweep.parts](**_sweep(call.theta, call, sweep), out=out)
+    else:
+        _theta_gradient(call, sweep, upstream, out, None, 0.0, tallied=False)
+
+
+def sigmoid(call: Sigmoid, upstream: Tensor | None, out: Tensor) -> None:
+    size = out.numel()
+    tempered_sigmoid[-(-size // _SIGMOID_BLOCK), 1](
+        call.s, upstream, out, size, call.alpha, call.beta, _SIGMOID_BLOCK, num_warps=8
+    )
+
+
+def update(
+    state: rule.State, layout: Layout, evidence: Tensor, sweep: Sweep, scratch: Tensor, stages: Stage
+) -> None:
+    learning.update[sweep.parts, 1](
+        *state,
+        evidence,
+        layout.packed,
+        scratch,
+        layout.classes,
+        layout.nnz,
+        COUNT=Stage.COUNT in stages,
+        MIX=Stage.MIX in stages,
+        LANES=sweep.lanes,
+        HEIGHT=sweep.height,
+        num_warps=sweep.lanes * sweep.height // WARP,
+    )
+
+
+def _theta_gradient(
+    call: Elbo | Structure,
+    sweep: Sweep,
+    upstream: Tensor,
+    out: Tensor,
+    allowed: Tensor | None,
+    structure_weight: float,
+    tallied: bool,
+) -> None:
+    support.theta_gradient[sweep.blocks, sweep.parts](
+        **_sweep(call.theta, call, sweep),
+        allowed=allowed,
+        upstream=upstream,
+        upstream_stride=upstream.stride(0),
+        out=out,
+        structure_weight=structure_weight,
+        TALLIED=tallied,
+    )
+
+
+def _sweep(theta: Tensor, call: Elbo | Structure, sweep: Sweep) -> dict[str, Any]:
+    return {
+        "theta": theta,
+        "theta_stride": theta.stride(0),
+        "draws": len(theta) if theta.dim() == 2 else 1,
+        "packed": call.layout.packed,
+        "classes": call.layout.classes,
+        "nnz": call.layout.nnz,
+        "alpha": call.alpha,
+        "beta": call.beta,
+        "LANES": sweep.lanes,
+        "HEIGHT": sweep.height,
+        "STACK": sweep.stack,
+        "num_warps": sweep.lanes * sweep.height * sweep.stack // WARP,
+    }
+
+
+def _rows(work: Forward | Backward) -> dict[str, Any]:
+    call, grid, saved = work.call, work.plan.grid, work.plan.saved
+    return {
+        "logits": call.logits,
+        "logits_stride": call.logits.stride(0),
+        "labels": None if call.target is None or call.target.dim() == 2 else call.target,
+        "weight": call.weight,
+        "packed": call.layout.packed,
+        "saved": work.saved,
+        "rows": len(call.logits),
+        "classes": call.layout.classes,
+        "nnz": call.layout.nnz,
+        "per_sample": call.theta.dim() - 1,
+        "ignores": int(call.ignore_index is not None),
+        "ignore_index": call.ignore_index or 0,
+        "sign": call.sign,
+        "log_s_at": saved.log_s,
+        "row_sums_at": saved.row_sums,
+        "LANES": grid.lanes,
+        "HEIGHT": grid.height,
+        "DEPTH": grid.depth,
+        "num_warps": grid.lanes * grid.height // WARP,
+    }
+
+
+def _forward(work: Forward) -> dict[str, Any]:
+    return _rows(work) | {
+        "scratch": work.scratch,
+        "result": work.result,
+        "structure_weight": work.call.structure_weight,
+        "reduction": work.call.reduction,
+        "costs_at": work.plan.scratch.costs,
+        "totals_at": work.plan.scratch.totals,
+        "parts": work.plan.sweep.parts,
+        **_ASSERTS,
+    }
+
+
+def _backward(work: Backward) -> dict[str, Any]:
+    return _rows(work) | {
+        "upstream": work.upstream,
+        "upstream_stride": work.upstream.stride(0) if work.upstream.dim() else 0,
+        "gradient": work.logits_gradient,
+        "tallies": work.tallies,
+        "copies": work.plan.copies,
+        "LEARNS": work.call.learner is not None,
+    }
+
+
+def _soft(call: Elbo) -> dict[str, Any]:
+    soft = call.target if call.target is not None and call.target.dim() == 2 else None
+    return {"soft": soft, "soft_stride": 0 if soft is None else soft.stride(0), "smoothing": call.smoothing}

@@ -1,0 +1,52 @@
+"""What the kernels need of Triton and it lacks."""
+
+import inspect
+from typing import Any
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def kernel(function: Any) -> Any:
+    """`triton.jit` that never compiles again for another size or alignment: the kernels see to both."""
+    parameters = inspect.signature(function).parameters
+    varying = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
+
+
+@triton.jit
+def read(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, other).to(tl.float32)
+
+
+@triton.jit
+def write(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Stores float32 values, rounded to nearest."""
+    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, x, mask)
+
+
+@triton.jit
+def add(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.atomic_add(pointers, x, mask, sem="relaxed")
+
+
+@triton.jit
+def is_last(ticket: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Whether all other blocks have been here. If so, volatile loads see what they stored before."""
+    tl.debug_barrier()
+    return tl.atomic_add(ticket, 1.0, sem="acq_rel") == blocks - 1
+
+
+@triton.jit
+def index_of(packed: tl.tensor, classes: tl.tensor, nnz: tl.tensor) -> tl.tuple:
+    """The parts of a packed index that kernels use, as `Cells` in layout.py orders them."""
+    column_start = packed + classes + 1
+    diagonal = column_start + classes + 1
+    cell = diagonal + classes + nnz + nnz
+    return packed, column_start, diagonal, cell, cell + nnz, cell + nnz + nnz

@@ -1,0 +1,43 @@
+"""f(s), or its gradient, cell by cell."""
+
+import triton
+import triton.language as tl
+
+from masking_fast.backends.triton import maths
+from masking_fast.backends.triton.language import read, write
+
+
+# Unlike the others this is compiled for each alignment, which gives whole blocks wide loads.
+@triton.jit(do_not_specialize=["size"])
+def tempered_sigmoid(
+    s: tl.tensor,
+    upstream: tl.tensor,
+    out: tl.tensor,
+    size: tl.int64,
+    alpha: tl.float32,
+    beta: tl.float32,
+    BLOCK: tl.constexpr,
+) -> None:
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    place = first + tl.arange(0, BLOCK)
+    if first + BLOCK <= size:
+        _cells(s, upstream, out, place, tl.full((BLOCK,), True, tl.int1), alpha, beta)
+    else:
+        _cells(s, upstream, out, place, place < size, alpha, beta)
+
+
+@triton.jit
+def _cells(
+    s: tl.tensor,
+    upstream: tl.tensor,
+    out: tl.tensor,
+    place: tl.tensor,
+    inside: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+) -> None:
+    x = (read(s + place, inside, 0.0) - alpha) / beta
+    if upstream is None:
+        write(out + place, maths.sigmoid(x), inside)
+    else:
+        write(out + place, read(upstream + place, inside, 0.0) * maths.sigmoid_slope(x) / beta, inside)
