@@ -1,73 +1,15 @@
-// The extension. It knows nothing of torch: masking_fast/backends/cpu.py passes addresses and sizes as
-// tuples in the order of the structs in problem.h, having checked the tensors that they come from.
+// The extension masking_fast._kernels, which masking_fast/backends/cpu.py calls.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
+#include "fields.h"
 
 namespace py = pybind11;
 using namespace mf;
 
 namespace {
-
-// Reads the items of a tuple in order.
-class Fields {
-  PyObject* tuple_;
-  Py_ssize_t next_ = 0;
-
-  PyObject* item() {
-    PyObject* item = PyTuple_GetItem(tuple_, next_++);
-    if (!item) throw py::error_already_set();
-    return item;
-  }
-
- public:
-  explicit Fields(py::handle tuple) : tuple_(tuple.ptr()) {}
-
-  int64_t integer() { return py::cast<int64_t>(item()); }
-  bool flag() { return integer() != 0; }
-  float real() { return py::cast<float>(item()); }
-  template <class T>
-  T* address() {
-    return reinterpret_cast<T*>(integer());
-  }
-
-  Matrix matrix() {
-    Fields f(item());
-    return {f.address<void>(), Dtype(f.integer()), f.integer()};
-  }
-  Tempering tempering() { return {real(), real()}; }
-  Support support() {
-    Fields f(item());
-    auto* layout = f.address<const int32_t>();
-    int64_t classes = f.integer(), nnz = f.integer(), widest_row = f.integer(), widest_column = f.integer();
-    return Support::unpack(layout, classes, nnz, widest_row, widest_column);
-  }
-  Transition transition() {
-    Fields f(item());
-    return {f.support(), f.matrix(), f.flag()};
-  }
-  Model model() {
-    Fields f(item());
-    return {f.integer(), f.matrix(), f.transition(), f.address<const float>()};
-  }
-  Elbo elbo() {
-    Fields f(item());
-    return {
-        f.model(),
-        {f.address<const int64_t>(), f.matrix(), f.address<const float>(), f.flag(), f.integer(), f.real()},
-        {f.address<const uint8_t>(), f.tempering(), f.real()},
-        Reduction(f.integer()),
-        f.real(),
-        f.flag()};
-  }
-  Estimate estimate() {
-    return {address<float>(), address<float>(), address<float>(),
-            address<float>(), address<float>(), address<float>()};
-  }
-  Gradients gradients() { return {matrix(), matrix(), matrix(), address<float>(), address<float>()}; }
-};
 
 // Binds a job. `read` takes its arguments from the call's; it runs without the interpreter's lock.
 template <class Job, class Read>

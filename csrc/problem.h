@@ -28,13 +28,14 @@ struct Support {
   const int32_t* place;         // [nnz] cell -> place in label order
   const int32_t* cell;          // [nnz] place -> cell
   const int32_t* source;        // [nnz] place -> true class, ascending within a column
+  const int32_t* label_of;      // [nnz] cell -> given label
 
   // Reads the packing that masking_fast/layout.py writes.
   static Support unpack(const int32_t* layout, int64_t classes, int64_t nnz, int64_t widest_row,
                         int64_t widest_column) {
     const int32_t *diagonal = layout + 2 * (classes + 1), *cells = diagonal + classes;
-    return {classes,  nnz,   widest_row,  widest_column,   layout,         layout + classes + 1,
-            diagonal, cells, cells + nnz, cells + 2 * nnz, cells + 3 * nnz};
+    return {classes,  nnz,   widest_row,  widest_column,   layout,          layout + classes + 1,
+            diagonal, cells, cells + nnz, cells + 2 * nnz, cells + 3 * nnz, cells + 4 * nnz};
   }
 };
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "../maths/learning.h"
+#include "../maths/loss.h"
 #include "transition.h"
 
 namespace mf::MF_ISA {
@@ -15,8 +16,6 @@ inline Leak leak_of(const Model& model) {
     throw std::invalid_argument("leak must be between 0 and 1, got " + std::to_string(leak));
   return Leak(leak, float(model.transition.support.classes));
 }
-
-constexpr int32_t kSkipped = -1;
 
 [[noreturn]] __attribute__((noinline)) inline void refuse_label(int64_t label, int64_t classes) {
   throw std::out_of_range("target " + std::to_string(label) + " is out of range for " +
@@ -29,11 +28,6 @@ MF_INLINE int32_t label_of(const Target& target, int64_t row, int64_t classes) {
   if (label == target.ignore_index && target.ignores) return kSkipped;
   if (uint64_t(label) >= uint64_t(classes)) refuse_label(label, classes);
   return int32_t(label);
-}
-
-// What a row adds to the denominator of the mean.
-MF_INLINE float mass_of(const Target& target, int32_t label) {
-  return label == kSkipped ? 0.f : target.weight && target.labels ? target.weight[label] : 1.f;
 }
 
 // Calls body(first row, rows) for each run of up to kLanes rows.
@@ -81,16 +75,6 @@ struct Sums {
   Total evidence[kEvidenceTotals];
 };
 
-// Adds a tile's samples to the totals of the evidence, each `weight` times. Returns the weights that were
-// used: a sample whose likelihood is not finite counts for nothing.
-MF_INLINE Vec count_samples(Vec weight, Vec row_sum, const Likelihood<Vec>& l, Sums& sums) {
-  weight = select(abs(l.log) < kInfinity, weight, 0.f);
-  sums.evidence[kLeakVotes] += weighted(weight, leak_weight(row_sum) * (1.f - l.kept));
-  sums.evidence[kLeakWeight] += weighted(weight, leak_weight(row_sum));
-  sums.evidence[kSamples] += weight;
-  return weight;
-}
-
 // The gradient that reaches each row's loss.
 struct Upstream {
   const float* gradient;
@@ -106,7 +90,7 @@ struct Losses {
   float* out;
 
   MF_INLINE void add(int64_t row, int rows, Vec log_likelihood, Vec mass, Vec structure, Sums& sums) const {
-    Vec loss = elbo.sign * (weighted(mass, elbo.structure.weight * structure) - log_likelihood);
+    Vec loss = row_loss(elbo, log_likelihood, mass, structure);
     if (elbo.reduction == Reduction::kNone) return store(out + row, loss, rows);
     sums.loss += loss;
     sums.mass += mass;

@@ -16,6 +16,10 @@ class Dense {
   Team team_;
   int parts_;
 
+  MF_INLINE Vec coefficient(int64_t label, Vec given) const {
+    return label_weight(elbo_.target, label, given, float(support_.classes));
+  }
+
   // Calls body(tile, targets, the rows' K, the thread's tally, its sums), which returns the gradient in K.
   template <class Body>
   std::vector<Sums> each_dense_tile(const Gradients* out, Tallies* tallies, Body body) {
@@ -107,7 +111,7 @@ class Dense {
             Vec given[kLanes], sum = 0.f;
             targets.read(begin, width, given);
             for (int i = 0; i < width; ++i)
-              sum += weighted(targets.coefficient(begin + i, given[i]), tile.log_likelihood(begin + i));
+              sum += weighted(coefficient(begin + i, given[i]), tile.log_likelihood(begin + i));
             total += sum;
           });
           Vec live = targets.per_row([](int64_t) { return 1.f; });
@@ -118,7 +122,6 @@ class Dense {
   }
 
   std::vector<Sums> loss_backward(Upstream upstream, const Gradients& out, Tallies& tallies) {
-    float keep = 1.f - elbo_.target.smoothing;
     return each_dense_tile(
         &out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float* tally, Sums& sums) {
           Vec scale = targets.per_row([&](int64_t row) { return upstream[row]; });
@@ -127,12 +130,10 @@ class Dense {
             Vec given[kLanes];
             targets.read(begin, width, given);
             for (int i = 0; i < width; ++i) {
-              Likelihood<Vec> l = take(begin + i, -scale * targets.coefficient(begin + i, given[i]));
+              Likelihood<Vec> l = take(begin + i, -scale * coefficient(begin + i, given[i]));
               if (out.evidence && any(0.f < given[i]))
                 tile.count_votes(begin + i, weighted(unit, max(given[i], 0.f)), l, tally, sums);
-              if (out.target)
-                given[i] = select(l.log == -kInfinity, 0.f,
-                                  -scale * (keep * targets.class_weight(begin + i)) * l.log);
+              if (out.target) given[i] = target_gradient(elbo_.target, begin + i, scale, l.log);
             }
             if (out.target) write_square(out.target, targets.rows, begin, width, given);
           });

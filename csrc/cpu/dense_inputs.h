@@ -91,13 +91,6 @@ class TileTargets {
       if (uint64_t(labels_[lane] - begin) < uint64_t(width)) square[labels_[lane] - begin].v[lane] = 1.f;
   }
 
-  MF_INLINE float class_weight(int64_t label) const { return target_.weight ? target_.weight[label] : 1.f; }
-
-  // The weight of a label's log-likelihood.
-  MF_INLINE Vec coefficient(int64_t label, Vec given) const {
-    return class_weight(label) * ((1.f - target_.smoothing) * given + target_.smoothing / classes_);
-  }
-
   // One over each row's sum, so that an unnormalised target still counts as one sample.
   Vec inverse_sum() const {
     if (!target_.soft) return 1.f;

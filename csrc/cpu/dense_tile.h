@@ -187,7 +187,7 @@ class DenseTile {
 
   // Counts the votes of rows that give `label` this weight.
   void count_votes(int64_t label, Vec weight, const Likelihood<Vec>& l, float* tallies, Sums& sums) const {
-    weight = count_samples(weight, sum_, l, sums);
+    weight = count_samples(weight, sum_, l, sums.evidence);
     for (int64_t place = support_.column_start[label]; place < support_.column_start[label + 1]; ++place)
       tallies[place] += sum_of(weighted(weight, vote(softmax_[support_.source[place]])));
   }

@@ -168,7 +168,7 @@ class HardForward {
     save(Saved::kColumnShift, column.shift);
     save(Saved::kShareScale, l.kept * inverse_or_zero(column.sum));
     save(Saved::kLeakSlope, l.leak_slope);
-    Vec voters = elbo_.learns ? count_samples(load(live), row.sum, l, sums) : 0.f;
+    Vec voters = elbo_.learns ? count_samples(load(live), row.sum, l, sums.evidence) : 0.f;
     save(Saved::kVoteScale, weighted(voters, 1.f / row.sum));
   }
 

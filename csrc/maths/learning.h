@@ -29,6 +29,17 @@ MF_INLINE F leak_weight(F sum) {
   return 1.f / (sum * sum);
 }
 
+// Adds a sample to the `totals` of the evidence, `weight` times. Returns the weight that was used: a sample
+// whose likelihood is not finite counts for nothing.
+template <class F, class Totals>
+MF_INLINE F count_samples(F weight, F row_sum, const Likelihood<F>& l, Totals& totals) {
+  weight = select(abs(l.log) < kInfinity, weight, F(0.f));
+  totals[kLeakVotes] += weighted(weight, leak_weight(row_sum) * (1.f - l.kept));
+  totals[kLeakWeight] += weighted(weight, leak_weight(row_sum));
+  totals[kSamples] += weight;
+  return weight;
+}
+
 // What is left of the counts when `batch` more samples follow the `seen` so far.
 MF_INLINE float fade(float seen, float batch) {
   return eighth_power((seen + kFadeOffset) / (seen + batch + kFadeOffset));
