@@ -1,21 +1,33 @@
-"""Builds the kernels with ninja. They do not link against torch, so they outlive a torch upgrade."""
+"""Builds the kernels with ninja. They do not link against torch, so they outlive a torch upgrade.
+
+CXX, CXXFLAGS and LDFLAGS are honoured. The CUDA kernels are built where there is an nvcc:
+
+    MASKING_FAST_CUDA=0                 leaves them out
+    MASKING_FAST_CUDA_ARCHS="80 90"     their compute capabilities; the highest is also kept as PTX
+    NVCC, NVCCFLAGS                     the compiler, by default from the PATH or CUDA_HOME, and more flags
+"""
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 import pybind11
 from ninja import BIN_DIR, ninja_syntax
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, OptionError
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi"]
+NVCC_FLAGS = ["-std=c++17", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+PYTHON = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 
@@ -31,40 +43,90 @@ else:
     OPENMP, LINK = ["-fopenmp"], ["-shared", "-fopenmp"]
 
 
-def find_compiler() -> list[str] | None:
-    """The command of a compiler like GCC, or None if there is none."""
-    if sys.platform == "win32":
-        return None
-    named = shlex.split(os.environ.get("CXX", ""))
-    candidates = [named] if named else [["c++"], ["g++"], ["clang++"]]
+def setting(name: str) -> list[str]:
+    return shlex.split(os.environ.get(name, ""))
+
+
+def find(variable: str, *usual: str) -> list[str] | None:
+    """The command that a variable names or, where it is not set, the first of the usual ones that exists."""
+    candidates = [named] if (named := setting(variable)) else [[name] for name in usual]
     return next((command for command in candidates if shutil.which(command[0])), None)
 
 
-COMPILER = find_compiler()
+def find_nvcc() -> list[str] | None:
+    if sys.platform != "linux" or os.environ.get("MASKING_FAST_CUDA") == "0":
+        return None
+    return find("NVCC", "nvcc", os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "nvcc"))
+
+
+COMPILER = None if sys.platform == "win32" else find("CXX", "c++", "g++", "clang++")
+NVCC = find_nvcc() if COMPILER else None
+CXX = [*(COMPILER or []), *FLAGS, *setting("CXXFLAGS")]
+
+
+class Recipe(NamedTuple):
+    objects: dict[str, tuple[Path, list[str]]]  # each one's source, and the command that compiles it
+    link: list[str]
+    advice: str = ""  # for when it fails
+
+
+def cpu_recipe() -> Recipe:
+    objects = {"bindings.o": (CSRC / "bindings.cpp", [*CXX, *PYTHON])}
+    for name, flags in INSTRUCTION_SETS.items():
+        objects[f"{name}.o"] = (CSRC / "cpu" / "kernels.cpp", [*CXX, f"-DMF_ISA={name}", *flags, *OPENMP])
+    return Recipe(objects, LINK)
+
+
+def cuda_recipe() -> Recipe:
+    host = [f"-ccbin={COMPILER[0]}"] if len(setting("CXX")) == 1 else []
+    nvcc = [*NVCC, *NVCC_FLAGS, *host, *cuda_targets(), *setting("NVCCFLAGS")]
+    objects = {f"{source.stem}.o": (source, nvcc) for source in sorted(CSRC.glob("cuda/*.cu"))}
+    objects["bindings.o"] = (CSRC / "cuda" / "bindings.cpp", [*CXX, *PYTHON])
+    # The runtime is linked in and hidden, so that it and torch's, of whatever version, never meet.
+    runtime = [*cuda_library_flags(), "-lcudart_static", "-ldl", "-lrt", "-pthread"]
+    advice = "; set MASKING_FAST_CUDA=0 to install without it, and Triton will serve the GPU"
+    return Recipe(objects, ["-shared", *runtime, "-Wl,--exclude-libs,ALL"], advice)
+
+
+def cuda_targets() -> list[str]:
+    text = os.environ.get("MASKING_FAST_CUDA_ARCHS", "").strip() or "80 90"
+    names = [name.removeprefix("sm_").replace(".", "") for name in re.split(r"[\s,;]+", text)]
+    if not all(name.isdecimal() and int(name) >= 80 for name in names):
+        raise OptionError(f"MASKING_FAST_CUDA_ARCHS must list capabilities from 80 up, got {text!r}")
+    numbers = sorted(set(map(int, names)))
+    flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
+    return [*flags, f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}"]
+
+
+def cuda_library_flags() -> list[str]:
+    """nvcc may be a wrapper, so it is asked where its toolkit lies. One from pip has lib for lib64."""
+    said = subprocess.run([*NVCC, "--dryrun", "-c", "any.cu"], capture_output=True, text=True).stderr
+    known = dict(re.findall(r"^#\$ (\w+)=(.*)$", said, re.MULTILINE))
+    return shlex.split(known.get("LIBRARIES", "")) + ([f"-L{known['TOP']}/lib"] if "TOP" in known else [])
+
+
+RECIPES = {"masking_fast._kernels": cpu_recipe} if COMPILER else {}
+if NVCC:
+    RECIPES["masking_fast._cuda"] = cuda_recipe
 
 
 class BuildWithNinja(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-        includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-        objects = {"bindings.o": ("bindings.cpp", includes)}
-        for name, flags in INSTRUCTION_SETS.items():
-            objects[f"{name}.o"] = ("cpu/kernels.cpp", [f"-DMF_ISA={name}", *flags, *OPENMP])
-
         def words(arguments: list[str]) -> str:
             return ninja_syntax.escape(shlex.join(arguments))
 
-        folder = Path(self.build_temp)
+        recipe = RECIPES[ext.name]()
+        folder = Path(self.build_temp) / ext.name
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w", encoding="utf-8") as file:
             ninja = ninja_syntax.Writer(file, width=10_000)
-            ninja.variable("cxx", words([*(COMPILER or []), *FLAGS, *extra]))
-            ninja.rule("compile", "$cxx $flags -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
-            ninja.rule("link", f"$cxx $in {words(LINK + shlex.split(os.environ.get('LDFLAGS', '')))} -o $out")
-            for name, (source, flags) in objects.items():
-                ninja.build(name, "compile", str(CSRC / source), variables={"flags": words(flags)})
-            ninja.build("kernels.so", "link", list(objects))
-        subprocess.run([shutil.which("ninja", path=BIN_DIR) or "ninja", "-C", folder], check=True)
+            ninja.rule("compile", "$compiler -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+            ninja.rule("link", f"{words(CXX)} $in {words(recipe.link + setting('LDFLAGS'))} -o $out")
+            for name, (source, command) in recipe.objects.items():
+                ninja.build(name, "compile", str(source), variables={"compiler": words(command)})
+            ninja.build("kernels.so", "link", list(recipe.objects))
+        if subprocess.run([shutil.which("ninja", path=BIN_DIR) or "ninja", "-C", folder]).returncode:
+            raise CompileError(f"{ext.name} did not build{recipe.advice}")
 
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +136,4 @@ class BuildWithNinja(build_ext):
 if COMPILER is None:
     print("masking-fast: no C++ compiler found; installing the reference back end only", file=sys.stderr)
 
-setup(
-    ext_modules=[Extension("masking_fast._kernels", [])] if COMPILER else [],
-    cmdclass={"build_ext": BuildWithNinja},
-)
+setup(ext_modules=[Extension(name, []) for name in RECIPES], cmdclass={"build_ext": BuildWithNinja})

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,8 @@ print(json.dumps({"file": mf.__file__, "losses": losses, "backend": backends.cho
 
 def python(*arguments, cwd, check=True, **environment):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    environment = os.environ | {"MASKING_FAST_CUDA": "0"} | environment
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -59,6 +62,13 @@ def test_a_wheel_built_from_the_sdist_runs_the_kernels(clone, tmp_path):
     assert backend == "cpu"
     assert "reference back end" not in said
 
+    package = tmp_path / "site" / "masking_fast"
+    assert (package / "backends" / "gpu" / "table.csv").is_file()
+    assert not list(package.glob("_cuda*"))
+    with tarfile.open(next((tmp_path / "dist").glob("*.tar.gz"))) as sdist:
+        packed = {name.partition("/")[2] for name in sdist.getnames()}
+    assert {path.relative_to(clone).as_posix() for path in (clone / "csrc").rglob("*")} <= packed
+
 
 def test_a_git_url_installs_with_no_compiler_and_says_so_once(clone, tmp_path):
     git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
@@ -75,3 +85,52 @@ def test_a_compiler_that_fails_stops_the_install(clone, tmp_path):
     assert done.returncode != 0
     assert "no-such-flag" in done.stdout + done.stderr
     assert not (tmp_path / "site" / "masking_fast").exists()
+
+
+def extensions(clone, **environment):
+    """The names of those that setup.py would build."""
+    program = "import setuptools; setuptools.setup = lambda **x: print(*(e.name for e in x['ext_modules']))"
+    program += "; import runpy; runpy.run_path('setup.py')"
+    return python("-c", program, cwd=clone, **environment).stdout.split()
+
+
+@pytest.fixture
+def broken_nvcc(tmp_path):
+    """The environment for a build that reaches an nvcc, which prints its arguments and fails."""
+    if sys.platform != "linux":
+        pytest.skip("the CUDA kernels are for Linux")
+    tools = {"nvcc": 'echo "nvcc got $*"; exit 1', "c++": 'for last; do :; done; touch "$last"'}
+    for name, script in tools.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    return {"MASKING_FAST_CUDA": "", "NVCC": str(tmp_path / "nvcc"), "CXX": str(tmp_path / "c++")}
+
+
+def test_the_cuda_kernels_are_built_where_there_is_an_nvcc_unless_declined(clone, broken_nvcc):
+    assert extensions(clone, **broken_nvcc) == ["masking_fast._kernels", "masking_fast._cuda"]
+    for change in ({"MASKING_FAST_CUDA": "0"}, {"NVCC": "no-such-compiler"}):
+        assert extensions(clone, **broken_nvcc | change) == ["masking_fast._kernels"]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        ("", {"sm_80", "sm_90", "compute_90"}),
+        ("9.0", {"sm_90", "compute_90"}),
+        ("sm_100,86", {"sm_86", "sm_100", "compute_100"}),
+    ],
+)
+def test_an_nvcc_that_fails_stops_the_build_and_names_the_way_out(clone, broken_nvcc, chosen, expected):
+    environment = broken_nvcc | {"MASKING_FAST_CUDA_ARCHS": chosen}
+    done = python("setup.py", "build_ext", cwd=clone, check=False, **environment)
+    assert done.returncode != 0
+    assert "MASKING_FAST_CUDA=0" in done.stderr
+    assert set(re.findall(r",code=(\w+)", done.stdout)) == expected
+
+
+@pytest.mark.parametrize("chosen", ["75", "hopper"])
+def test_an_architecture_that_cannot_be_built_is_named(clone, broken_nvcc, chosen):
+    environment = broken_nvcc | {"MASKING_FAST_CUDA_ARCHS": chosen}
+    done = python("setup.py", "build_ext", cwd=clone, check=False, **environment)
+    assert done.returncode != 0
+    assert f"MASKING_FAST_CUDA_ARCHS must list capabilities from 80 up, got '{chosen}'" in done.stderr

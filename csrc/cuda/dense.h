@@ -1,0 +1,81 @@
+// What the passes over every label share: each lane takes a label, or a true class, and adds up its cells.
+//
+// A mask may have a few very long columns or rows among short ones. A short one is left to its lane, and a
+// long one is spread over the lanes of the warp, which needs no list of them and no barrier.
+#pragma once
+
+#include "rows.h"
+
+namespace mf::gpu {
+
+constexpr int kShortSpan = 16;
+
+// A lane's label or true class. Past the last class, or in a skipped row, there is nothing to add.
+struct Item {
+  int index;
+  bool exists, in_live_row;
+
+  MF_DEVICE bool live() const { return exists && in_live_row; }
+};
+
+template <class Body>
+MF_DEVICE void each_item(const Support& support, Group group, bool live, Body body) {
+  int classes = int(support.classes);
+#pragma unroll 1
+  for (int first = 0; first < classes; first += group.lanes)
+    body(Item{first + group.lane, first + group.lane < classes, live});
+}
+
+// Reduces use(fetch(item, i)) over i from start[item] to start[item + 1]. For all threads of a warp.
+template <class V, class Op, class Fetch, class Use>
+MF_DEVICE V fold(const int32_t* start, Item item, Group group, Op op, Fetch fetch, Use use) {
+  Range own = item.exists ? range_of(start, item.index) : Range{};
+  bool is_long = own.size() > kShortSpan;
+  V result{};
+  if (item.live() && !is_long) {
+#pragma unroll 1
+    for (int i = own.begin; i < own.end; ++i) result = op(result, use(i, fetch(item.index, i)));
+  }
+
+  // The groups of a warp are all at the same items, so the first one's bits serve them all.
+  int width = min(group.lanes, kWarp), lane = group.lane % kWarp;
+  unsigned owners = __ballot_sync(kAllLanes, is_long) & (kAllLanes >> (kWarp - width));
+#pragma unroll 1
+  for (; owners; owners &= owners - 1) {
+    int owner = __ffs(owners) - 1, index = item.index - lane + owner;
+    Range span = item.in_live_row ? range_of(start, index) : Range{};
+    V part{};
+    each_fetched<4>(
+        span.begin + lane, span.end, width, [&](int i) { return fetch(index, i); },
+        [&](int i, auto fetched) { part = op(part, use(i, fetched)); });
+    part = butterfly(part, width, op);
+    if (lane == owner) result = part;
+  }
+  return result;
+}
+
+// The sum of a label's column.
+template <class T>
+MF_DEVICE LogSum<float> sum_column(const Support& support, Item label, Group group,
+                                   const Emissions<T>& term) {
+  auto fetch = [&](int, int place) { return term(place); };
+  float sum =
+      fold<float>(support.column_start, label, group, Add{}, fetch, [](int, float x) { return fast_exp(x); });
+  bool faint = label.live() && sum < kLinearLimit;
+  if (!__any_sync(kAllLanes, faint)) return {0.f, sum};
+  auto exact = fold<LogSum<float>>(support.column_start, label, group, Merge{}, fetch,
+                                   [](int, float x) { return log_term(x); });
+  return faint ? exact : LogSum<float>{0.f, sum};
+}
+
+MF_DEVICE bool is_product(const Elbo& elbo) { return !elbo.target.labels && !elbo.target.soft.data; }
+
+// A row's target for label j, before smoothing.
+MF_DEVICE float given(const Target& target, Row row, int32_t label, int j) {
+  return target.labels ? float(j == label) : read(target.soft, row.index, j);
+}
+
+// A lane's sum over its labels, where one large term would round away the many small ones of smoothing.
+using LongSum = double;
+
+}  // namespace mf::gpu

@@ -1,0 +1,63 @@
+// A pass over the rows of the support, in one draw of theta or in many.
+//
+// Rows are mostly short, so each has only a few lanes, and neighbouring groups take neighbouring rows: a
+// warp then reads one run of cells.
+#pragma once
+
+#include "rows.h"
+
+namespace mf::gpu {
+
+// A true class and its cells, as one lane sees them. There are none for a group that has no row.
+struct SupportRow {
+  int index;
+  Range cells;
+  Group group;
+
+  MF_DEVICE bool leads() const { return group.lane == 0 && cells.size() > 0; }
+
+  template <class Body>
+  MF_DEVICE void each_cell(Body body) const {
+#pragma unroll 1
+    for (int cell = cells.begin + group.lane; cell < cells.end; cell += group.lanes) body(cell);
+  }
+
+  template <class Term>
+  MF_DEVICE float sum(Term term) const {
+    float own = 0.f;
+    each_cell([&](int cell) { own += term(cell); });
+    return group.sum(own);
+  }
+};
+
+struct Sweeper {
+  const Support& support;
+  const Sweep& sweep;
+  Group on_draw;  // all the threads on this draw
+  Row draw;
+
+  MF_DEVICE Sweeper(const Support& support, const Sweep& sweep, int64_t draws)
+      : support(support), sweep(sweep), on_draw(sweep.lanes * sweep.height) {
+    int64_t index = int64_t(blockIdx.x) * sweep.stack + on_draw.index;
+    draw = {index < draws ? index : 0, index < draws};
+  }
+
+  template <class Body>
+  MF_DEVICE void each_row(Body body) const {
+    Group group(sweep.lanes);
+    int classes = int(support.classes), step = sweep.parts * sweep.height;
+#pragma unroll 1
+    for (int first = blockIdx.y * sweep.height; first < classes; first += step) {
+      int y = first + (group.index & (sweep.height - 1));
+      body(SupportRow{y, draw.present && y < classes ? range_of(support.row_start, y) : Range{}, group});
+    }
+  }
+};
+
+template <class Work>
+void launch_sweep(void (*kernel)(Work), Queue queue, const Work& work) {
+  const Sweep& sweep = work.sweep;
+  launch(kernel, queue, sweep.blocks, sweep.parts, sweep.lanes * sweep.height * sweep.stack, work);
+}
+
+}  // namespace mf::gpu
