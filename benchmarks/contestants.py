@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import masking_fast as mf
 from benchmarks import cases, ours, peers
 from benchmarks.inputs import SMOOTHING
-from masking_fast.backends import cpu
+from masking_fast.backends import GPU_NAMES, cpu
 
-SAME_MATHS = (cases.OURS_COMPILED, cases.EAGER, cases.COMPILED, cases.DENSE)
+SAME_MATHS = (cases.OURS_COMPILED, cases.EAGER, cases.COMPILED, cases.DENSE, *GPU_NAMES)
 
 
 def training_step(forward, *arguments):
@@ -20,9 +20,8 @@ def training_step(forward, *arguments):
 
     def step():
         value = forward(*arguments)
-        return value, *torch.autograd.grad(
-            value, leaves, upstream(value.shape, dtype=value.dtype), allow_unused=True
-        )
+        ones = upstream(value.shape, dtype=value.dtype, device=value.device)
+        return value, *torch.autograd.grad(value, leaves, ones, allow_unused=True)
 
     return step
 
@@ -48,7 +47,7 @@ def build(name, case, inputs):
         forward, theta, cells = ours.FORWARDS[case.op], inputs.theta, inputs.mask
     else:
         forward = peers.dense_loss if name == cases.DENSE else peers.FORWARDS[case.op]
-        cells = peers.Tables(inputs.mask)
+        cells = peers.Tables(inputs.mask, logits.device)
         theta = cells.pad(inputs.theta.detach()).requires_grad_()
     if name in (cases.COMPILED, cases.OURS_COMPILED):
         forward = torch.compile(forward, fullgraph=True, dynamic=False)
@@ -59,7 +58,7 @@ def digest(results, inputs):
     """A step's results in our layout, cut down to what is cheap to compare."""
     value, logits_gradient, theta_gradient = results
     if theta_gradient is not None and theta_gradient.shape != inputs.theta.shape:
-        tables = peers.Tables(inputs.mask)
+        tables = peers.Tables(inputs.mask, value.device)
         theta_gradient = tables.unpad(theta_gradient)
         value = tables.unpad(value) if value.ndim == 3 else value
     parts = {"value": value, "gradient of the logits": logits_gradient, "gradient of θ": theta_gradient}
@@ -73,10 +72,10 @@ def assert_same_maths(name, case, actual, expected):
         assert error < tolerance, f"{name} differs from ours in the {key}, by {error:.2g} of its size"
 
 
-def checked_steps(case, inputs):
+def checked_steps(case, inputs, names=None, build=build):
     """Each contestant's step, run once (so compiled) and, if it claims our maths, held to our results."""
     torch.compiler.reset()
-    steps = {name: build(name, case, inputs) for name in case.contestants}
+    steps = {name: build(name, case, inputs) for name in names or case.contestants}
     expected = digest(steps[cases.OURS](), inputs)
     for name, step in steps.items():
         if name in SAME_MATHS:

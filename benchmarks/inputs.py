@@ -24,21 +24,22 @@ class Inputs:
     theta: torch.Tensor
 
     @classmethod
-    def of(cls, case):
+    def of(cls, case, device="cpu"):
         torch.manual_seed(0)
         mask = MASKS[case.mask](case.classes)
-        logits = torch.empty(case.batch, case.classes, dtype=getattr(torch, case.dtype)).normal_(std=2)
+        shape = case.batch, case.classes
+        logits = torch.empty(shape, dtype=getattr(torch, case.dtype), device=device).normal_(std=2)
         if case.op == "soft":
-            target = torch.randn(case.batch, case.classes).softmax(1)
+            target = torch.randn(shape, device=device).softmax(1)
         else:
             # The labels of random cells, as noise gives them: on a column mask most have C sources.
             target = mask.indices()[1][torch.randint(mask.nnz, (case.batch,))]
         per_sample = case.op in ("per-sample", "structure")
-        theta = torch.randn((case.batch, mask.nnz) if per_sample else (mask.nnz,))
-        return cls(mask, logits.requires_grad_(), target, theta.requires_grad_())
+        theta = torch.randn((case.batch, mask.nnz) if per_sample else (mask.nnz,), device=device)
+        return cls(mask, logits.requires_grad_(), target.to(device), theta.requires_grad_())
 
     def sizes(self):
         """nnz, and B·k: the sources of each row's label, added up."""
-        sources = self.mask.indices()[1].bincount()
-        gathered = self.logits.numel() if self.target.is_floating_point() else int(sources[self.target].sum())
+        sources, target = self.mask.indices()[1].bincount(), self.target.cpu()
+        gathered = self.logits.numel() if target.is_floating_point() else int(sources[target].sum())
         return {"nnz": self.mask.nnz, "gathered": gathered}

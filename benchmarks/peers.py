@@ -24,7 +24,7 @@ def rank_within(keys):
 class Tables:
     """A mask as padded tables. θ is `[width, C]`, with each true class's cells down one column."""
 
-    def __init__(self, mask):
+    def __init__(self, mask, device):
         self.classes = classes = mask.num_classes
         self.true, self.given = true, given = mask.indices()
         slot = rank_within(true)
@@ -47,6 +47,7 @@ class Tables:
         blank = torch.zeros(int(is_wide.sum()), classes, dtype=torch.int64)
         self.wide_cells = blank.index_put(at, self.cell[~narrow])
         self.wide_real = blank.float().index_put(at, torch.tensor(1.0))
+        vars(self).update({name: x.to(device) for name, x in vars(self).items() if torch.is_tensor(x)})
 
     def pad(self, cells, fill=-math.inf):
         padded = cells.new_full((*cells.shape[:-1], self.width * self.classes), fill)

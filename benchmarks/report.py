@@ -34,12 +34,12 @@ def describe(case):
     return [case.op, case.mask, case.dtype, f"{case.batch:,} × {case.classes:,}"]
 
 
-def speed_table(rows):
+def speed_table(rows, peers=PEERS):
     def cells(row):
-        ratios = [f"{ratio:.2f}" if (ratio := row.ratio(peer)) else "" for peer in PEERS]
+        ratios = [f"{ratio:.2f}" if (ratio := row.ratio(peer)) else "" for peer in peers]
         return [*describe(row.case), f"{1e3 * row.figures[OURS]:.3f}", *ratios]
 
-    return table([*CASE_COLUMNS, "ours, ms", *PEERS], [cells(row) for row in rows])
+    return table([*CASE_COLUMNS, "ours, ms", *peers], [cells(row) for row in rows])
 
 
 def memory_table(rows):

@@ -125,7 +125,7 @@ class Passes:
         if logits.is_cpu:  # an emulator, where a bad value can be refused as on the CPU
             value_checks.checked(call._replace(leak=leak))
         if state is None and leak is not None and leak.is_cpu and not leak.requires_grad:
-            leak, fixed_leak = None, leak.item()
+            fixed_leak, leak = leak.item(), None
 
         plan = self._forward_plan(shape, logits.device, logits.itemsize)
         saved = logits.new_empty(plan.saved.size, dtype=_FLOAT)

@@ -3,7 +3,7 @@
 None depends on how many multiprocessors a card has, so the order of a sum follows from the tile alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -104,7 +104,7 @@ class BackwardPlan(NamedTuple):
 
 def saved(shape: Shape) -> Saved:
     """Sizes may be symbolic, so nothing here branches on one."""
-    votes = shape.nnz + TOTALS + torch.sym_min(shape.rows, ROOM_FOR_COPIES) if shape.learns else 0
+    votes: Any = shape.nnz + TOTALS + torch.sym_min(shape.rows, ROOM_FOR_COPIES) if shape.learns else 0
     row_sums = HEADER + votes + shape.nnz * (shape.rows if shape.per_sample else 1)
     return Saved(HEADER + votes, row_sums, row_sums + shape.rows * (2 if shape.dense else 4))
 

@@ -46,7 +46,7 @@ def _results(backend: Any, device: torch.device) -> dict[str, Tensor]:
     hard = Elbo(*inputs, layout, None, 0.2, 0.1, 0.1, 6, 0.0, REDUCTIONS["sum"], 1.0, None)
     calls = {"hard": hard, "smoothed": hard._replace(smoothing=0.1), "learning": hard._replace(learner=steps)}
 
-    results = {}
+    results: dict[str, Tensor] = {}
     for name, call in calls.items():
         loss, saved = backend.elbo_forward(call)
         wanted = True, False, call.learner is None, False, False

@@ -13,6 +13,7 @@ from masking_fast.backends.triton.sigmoid import tempered_sigmoid
 from masking_fast.layout import Layout
 
 _SIGMOID_BLOCK = 2048
+_DENSE_REGISTERS = 128  # given no limit, ptxas spills a few to fit one more block
 _ASSERTS = {"debug": True, "sanitize_overflow": False}  # Triton drops asserts unless it is debugging
 
 
@@ -46,7 +47,7 @@ def hard_forward(work: Forward) -> None:
 
 
 def dense_forward(work: Forward) -> None:
-    dense.forward[work.plan.grid.blocks, 1](**_forward(work), **_soft(work.call))
+    dense.forward[work.plan.grid.blocks, 1](**_forward(work), **_dense(work.call))
 
 
 def hard_backward(work: Backward) -> None:
@@ -60,7 +61,7 @@ def hard_backward(work: Backward) -> None:
 
 def dense_backward(work: Backward) -> None:
     dense.backward[work.plan.grid.blocks, 1](
-        **_backward(work), **_soft(work.call), scratch=work.scratch, target_gradient=work.target_gradient
+        **_backward(work), **_dense(work.call), scratch=work.scratch, target_gradient=work.target_gradient
     )
 
 
@@ -186,6 +187,11 @@ def _backward(work: Backward) -> dict[str, Any]:
     }
 
 
-def _soft(call: Elbo) -> dict[str, Any]:
+def _dense(call: Elbo) -> dict[str, Any]:
     soft = call.target if call.target is not None and call.target.dim() == 2 else None
-    return {"soft": soft, "soft_stride": 0 if soft is None else soft.stride(0), "smoothing": call.smoothing}
+    return {
+        "soft": soft,
+        "soft_stride": 0 if soft is None else soft.stride(0),
+        "smoothing": call.smoothing,
+        "maxnreg": _DENSE_REGISTERS,
+    }

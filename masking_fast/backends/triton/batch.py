@@ -41,7 +41,12 @@ def read_labels(
 
 @triton.jit
 def row_losses(
-    log_p: tl.tensor, mass: tl.tensor, structure: tl.tuple, draw: tl.tensor, live: tl.tensor, LANES: tl.constexpr
+    log_p: tl.tensor,
+    mass: tl.tensor,
+    structure: tl.tuple,
+    draw: tl.tensor,
+    live: tl.tensor,
+    LANES: tl.constexpr,
 ) -> tl.tensor:
     """From each row's weighted log-likelihood, and the parts of its draw's K."""
     costs, parts, structure_weight = structure
@@ -87,7 +92,7 @@ def reduce(
 def tally_totals(
     own: tl.tensor, shared: tl.tensor, totals: tl.tuple, live: tl.tensor, per_sample: tl.tensor
 ) -> None:
-    """Adds the rows' parts of each total to their own copies of the tallies, or to the one that they share."""
+    """Adds the rows' parts of each total to their own copies of the tallies, or to one that they share."""
     for i in tl.static_range(len(totals)):
         if per_sample != 0:
             tl.store(own + i, totals[i], live)

@@ -24,7 +24,9 @@ def _runs(starts: tl.tensor, item: tl.tensor, classes: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _walk_columns(place: tl.tensor, end: tl.tensor, step: tl.constexpr, index: tl.tuple, tile: tl.tuple) -> tl.tuple:
+def _walk_columns(
+    place: tl.tensor, end: tl.tensor, step: tl.constexpr, index: tl.tuple, tile: tl.tuple
+) -> tl.tuple:
     cell_at, source_at = index[3], index[4]
     z, log_s, shift, live = tile
     shifts, totals = maths.no_sums(z.shape[0], place.shape[0])
@@ -38,7 +40,9 @@ def _walk_columns(place: tl.tensor, end: tl.tensor, step: tl.constexpr, index: t
 
 
 @triton.jit
-def _columns(first: tl.tensor, classes: tl.tensor, index: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
+def _columns(
+    first: tl.tensor, classes: tl.tensor, index: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr
+) -> tl.tuple:
     """The sums of exp(z - shift + ln s) over the columns of WIDTH labels."""
     starts, lane = index[1], tl.arange(0, WIDTH)
     begin, end, pending = _runs(starts, first + lane, classes)

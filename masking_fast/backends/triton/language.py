@@ -40,7 +40,7 @@ def add(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 def is_last(ticket: tl.tensor, blocks: tl.tensor) -> tl.tensor:
     """Whether all other blocks have been here. If so, volatile loads see what they stored before."""
     tl.debug_barrier()
-    return tl.atomic_add(ticket, 1.0, sem="acq_rel") == blocks - 1
+    return tl.atomic_add(ticket, 1.0, sem="acq_rel").to(tl.int32) == blocks - 1
 
 
 @triton.jit

@@ -6,6 +6,13 @@ import triton.language as tl
 INFINITY = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a shift is never -inf, so that x - shift is never NaN
 LOG_SLOPE_CAP = tl.constexpr(80.0)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """Two instructions. `tl.exp` takes five, to keep results under 1e-38."""
+    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
@@ -61,7 +68,9 @@ def leak_terms(leak: tl.tensor, classes: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def likelihood(row_total: tl.tensor, column_shift: tl.tensor, column_total: tl.tensor, leak: tl.tuple) -> tl.tuple:
+def likelihood(
+    row_total: tl.tensor, column_shift: tl.tensor, column_total: tl.tensor, leak: tl.tuple
+) -> tl.tuple:
     """ln P, the part of P that came through s, and the slope of ln P in the leak."""
     uniform, keep, log_keep, log_floor = leak
     log_emitted = column_shift + (tl.log(column_total) - tl.log(row_total))

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from masking_fast.backends.triton.language import read, write
-from masking_fast.backends.triton.maths import INFINITY, join, no_sums
+from masking_fast.backends.triton.maths import INFINITY, exp, join, no_sums
 
 
 @triton.jit
@@ -39,10 +39,10 @@ def _read_step(
     DEPTH: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tuple:
-    tiles = ()
+    tiles = ()  # Triton can add tuples, but not unpack them
     for i in tl.static_range(DEPTH):
         pointers, inside = _tile(body, vectors, at + i * LANES, LANES, VECTOR)
-        tiles = tiles + (read(pointers, inside, -INFINITY),)  # noqa: RUF005 (Triton cannot unpack)
+        tiles = tiles + (read(pointers, inside, -INFINITY),)  # type: ignore[assignment]  # noqa: RUF005
     return tiles
 
 
@@ -62,15 +62,15 @@ def row_sums(
         for i in tl.static_range(1, DEPTH):
             top = tl.maximum(top, tiles[i])
         raised = tl.maximum(tl.max(top, 2), shift)
-        terms = tl.exp(tiles[0] - raised[:, :, None])
+        terms = exp(tiles[0] - raised[:, :, None])
         for i in tl.static_range(1, DEPTH):
-            terms += tl.exp(tiles[i] - raised[:, :, None])
-        total = total * tl.exp(shift - raised) + tl.sum(terms, 2)
+            terms += exp(tiles[i] - raised[:, :, None])
+        total = total * exp(shift - raised) + tl.sum(terms, 2)
         shift = raised
     body_shift, body_total = join(shift, total)
     row_shift = tl.maximum(tl.max(edges, 1), body_shift)
-    edge_total = tl.sum(tl.exp(edges - row_shift[:, None]), 1)
-    return row_shift, body_total * tl.exp(body_shift - row_shift) + edge_total
+    edge_total = tl.sum(exp(edges - row_shift[:, None]), 1)
+    return row_shift, body_total * exp(body_shift - row_shift) + edge_total
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def write_softmax(
     DEPTH: tl.constexpr,
     CONGRUENT: tl.constexpr,
 ) -> None:
-    """`scale * exp(z - shift)`. Rows that are not live are not read. CONGRUENT: `out` is aligned as `first`."""
+    """`scale * exp(z - shift)`. Only live rows are read. CONGRUENT: `out` is aligned as `first` is."""
     VECTOR: tl.constexpr = 128 // first.dtype.element_ty.primitive_bitwidth
     head, vectors, edge = _cut(first, size, VECTOR)
     is_edge = edge < size[:, None]
@@ -99,5 +99,5 @@ def write_softmax(
         tiles = _read_step(body, live_vectors, at, LANES, DEPTH, VECTOR)
         for i in tl.static_range(DEPTH):
             pointers, inside = _tile(out_body, vectors, at + i * LANES, LANES, VECTOR)
-            write(pointers, scale[:, None, None] * tl.exp(tiles[i] - shift[:, None, None]), inside)
-    write(out[:, None] + edge, scale[:, None] * tl.exp(edges - shift[:, None]), is_edge)
+            write(pointers, scale[:, None, None] * exp(tiles[i] - shift[:, None, None]), inside)
+    write(out[:, None] + edge, scale[:, None] * exp(edges - shift[:, None]), is_edge)

@@ -1,0 +1,53 @@
+"""What is timed on a card, most telling first, and who competes."""
+
+from importlib.util import find_spec
+
+from benchmarks.cases import (
+    COMPILED,
+    CROSS_ENTROPY,
+    DENSE,
+    DTYPES,
+    EAGER,
+    MODULE,
+    OTHER_OPS,
+    OURS,
+    Case,
+)
+
+COPY = "copy"
+LIGER = "Liger"
+COMPILED_CROSS_ENTROPY = "cross-entropy, compiled"
+
+LARGE = 128_000_000  # logits, from which the targets on bandwidth and speed-up apply
+SMALL = 2**22  # up to here the host's work can hide the card's, so graph replay is timed too
+PAPER_SHAPES = [(128, 10), (128, 100), (32, 14)]  # CIFAR-10, CIFAR-100 and Clothing1M
+SHAPES = [(4096, 50_257), (131_072, 1000), (32_768, 4096), (524_288, 256), (128, 1_000_003)]
+
+FULL = [
+    Case(8192, 128_256, "bfloat16"),
+    *(Case(*shape, dtype) for shape in SHAPES for dtype in reversed(DTYPES)),
+    *(Case(*shape) for shape in PAPER_SHAPES),
+    Case(1024, 1000, "bfloat16"),
+    Case(1024, 21_841, "bfloat16"),
+    Case(16_384, 10_000, "bfloat16", mask="groups"),
+    Case(16_384, 10_000, "bfloat16", mask="column"),
+    *(Case(8192, 1000, "bfloat16", op=op) for op in OTHER_OPS),
+]
+REHEARSAL = [Case(32, 14), Case(3, 300, "bfloat16", mask="column"), Case(4, 40, op="smoothing")]
+
+
+def contestants(case, backends, *, compiles=True):
+    hard = case.op == "loss"
+    takes_part = {
+        OURS: True,
+        **dict.fromkeys(backends, True),
+        MODULE: hard,
+        COPY: True,
+        EAGER: True,
+        COMPILED: compiles,
+        CROSS_ENTROPY: case.op in ("loss", "smoothing", "soft"),
+        COMPILED_CROSS_ENTROPY: compiles and hard and case.logits >= LARGE,
+        LIGER: case.op in ("loss", "smoothing") and find_spec("liger_kernel") is not None,
+        DENSE: hard and case.classes <= 4096,
+    }
+    return [name for name, included in takes_part.items() if included]

@@ -1,0 +1,131 @@
+"""What only a card can show: streams, graphs, asserts, other devices and real sizes. Skipped without one."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from kit.compare import assert_same_bits, check, evaluate
+from kit.problems import LOSS_FEATURES, draw
+from kit.training import assert_learned_the_same, noisy_batch, step, true_transition
+
+import masking_fast as mf
+
+MASK = mf.Mask.tridiagonal(1001)
+
+
+@pytest.fixture(autouse=True)
+def card(backend):
+    if backend.device != "cuda":
+        pytest.skip("needs a card")
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def batches(count, device="cuda"):
+    drawn = (noisy_batch(true_transition(MASK), 300, seed=seed) for seed in range(count))
+    return [(logits.to(device), target.to(device)) for logits, target in drawn]
+
+
+def taught(data):
+    criterion = mf.MaskingLoss(MASK)
+    with mf.backend("reference"):
+        for logits, target in data:
+            step(criterion, logits.cpu(), target.cpu())
+    return criterion
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
+def test_no_step_after_the_first_waits_for_the_card(label_smoothing):
+    criterion, ((logits, target),) = mf.MaskingLoss(MASK, label_smoothing=label_smoothing), batches(1)
+    theta = torch.zeros(MASK.nnz, device="cuda", requires_grad=True)
+    step(criterion, logits, target)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(criterion, logits, target)
+        mf.masking_loss(logits, target, theta, MASK, leak=0.1, label_smoothing=label_smoothing).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert theta.grad.isfinite().all()
+
+
+def test_kernels_run_on_the_current_stream():
+    problem = draw(MASK, 300, device="cuda", leak=0.1)
+    expected, late = evaluate(mf.masking_loss, problem)["value"], torch.zeros_like(problem["logits"])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # A kernel on any other stream would read the zeros.
+        actual = mf.masking_loss(**problem | {"logits": late.copy_(problem["logits"])})
+    torch.cuda.synchronize()
+    assert_same_bits(actual, expected)
+
+
+def test_a_graph_learns_from_each_replay():
+    data, criterion, graph = batches(4), mf.MaskingLoss(MASK), torch.cuda.CUDAGraph()
+    logits, target = (tensor.clone() for tensor in data[0])
+    step(criterion, logits, target)
+    with torch.cuda.graph(graph):
+        step(criterion, logits, target)
+    for new_logits, new_target in data[1:]:
+        logits.copy_(new_logits)
+        target.copy_(new_target)
+        graph.replay()
+    assert_learned_the_same(criterion, taught(data), rtol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_loss_learns_once_a_step(mode):
+    torch.compiler.reset()
+    data, criterion = batches(5), mf.MaskingLoss(MASK).cuda()
+    compiled = torch.compile(criterion, fullgraph=True, mode=mode)
+    for logits, target in data:
+        step(compiled, logits, target)
+    assert_learned_the_same(criterion, taught(data), rtol=1e-4)
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_learning_repeats_in_deterministic_mode():
+    first = mf.MaskingLoss(MASK)
+    second, data = copy.deepcopy(first), batches(3)
+    for criterion in (first, second):
+        for logits, target in data:
+            step(criterion, logits.repeat(50, 1), target.repeat(50))
+    assert_same_bits(first.state_dict(), second.state_dict())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second card")
+def test_tensors_on_a_card_that_is_not_the_current_one():
+    check(mf.masking_loss, draw(MASK, 300, device="cuda:1", **LOSS_FEATURES["weighted"]))
+
+
+@pytest.mark.parametrize(("batch", "classes"), [(300_000, 10), (9000, 1000), (600, 50_257), (3, 1_000_003)])
+def test_sizes_that_fill_a_card(batch, classes):
+    check(mf.masking_loss, draw(mf.Mask.tridiagonal(classes), batch, dtype=torch.bfloat16, device="cuda"))
+
+
+def test_a_gradient_of_more_than_two_billion_cells():
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB")
+    tail = draw(mf.Mask.tridiagonal(2**16 + 1), 4, dtype=torch.bfloat16, device="cuda", reduction="sum")
+    whole = tail | {"logits": tail["logits"].repeat(2**13 + 1, 1), "target": tail["target"].repeat(2**13 + 1)}
+    actual, expected = (evaluate(mf.masking_loss, problem)["logits"][-4:] for problem in (whole, tail))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
+def test_a_target_out_of_range_is_a_device_side_assert(backend, label_smoothing):
+    program = f"""
+import torch, masking_fast as mf
+criterion = mf.MaskingLoss(mf.Mask.full(10), label_smoothing={label_smoothing})
+with mf.backend({backend.name!r}):
+    criterion(torch.zeros(2, 10, device="cuda"), torch.tensor([1, 10], device="cuda")).item()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "device-side assert" in done.stderr
+    assert "out of range" in done.stdout + done.stderr
