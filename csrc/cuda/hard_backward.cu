@@ -96,17 +96,19 @@ hard_backward_kernel(const __grid_constant__ Backward work) {
     LogSum<float> emitted{saved(Saved::kColumnShift), saved(Saved::kColumnSum)};
     float scale = upstream.of(row);
     int32_t label = label_of(elbo, row);
+    // Outside the branch, or its loads would wait for the label's.
+    Likelihood<float> l = likelihoods.of(sums.sum, emitted);
+    float inverse = 1.f / sums.sum;
 
     Range column{};
     Slopes slopes{};
     if (label != kSkipped) {
       column = range_of(support.column_start, label);
       scale *= mass_of(elbo.target, label);
-      Likelihood<float> l = likelihoods.of(sums.sum, emitted);
-      slopes = {sums.shift, scale * (l.kept / sums.sum), emitted.shift,
+      slopes = {sums.shift, scale * (l.kept * inverse), emitted.shift,
                 scale * (l.kept * inverse_or_zero(emitted.sum)), 0.f};
       Floats<kEvidenceTotals> totals{};
-      if (elbo.learns) slopes.vote_scale = weighted(count_samples(1.f, sums.sum, l, totals), 1.f / sums.sum);
+      if (elbo.learns) slopes.vote_scale = weighted(count_samples(1.f, sums.sum, l, totals), inverse);
       else totals[kLeakGradient] = -scale * l.leak_slope, totals[kStructureGradient] = scale;
       if (group.lane + blockIdx.y == 0) tallies.totals = tallies.totals + totals;
     }
