@@ -12,6 +12,8 @@ import pytest
 import torch
 from gpu import sass
 
+from masking_fast.backends.gpu.kernels import Kernels
+
 SPEC = find_spec("masking_fast._cuda")
 WANTED = shutil.which("nvcc") and os.environ.get("MASKING_FAST_CUDA") != "0"
 pytestmark = pytest.mark.skipif(not (SPEC or WANTED), reason="the CUDA kernels need nvcc")
@@ -35,8 +37,9 @@ read = cache(sass.kernels)
 
 @pytest.fixture(params=["sm_80", "sm_90"])
 def kernels(request, library):
-    if "MASKING_FAST_CUDA_ARCHS" in os.environ and request.param not in sass.architectures(library):
-        pytest.skip("MASKING_FAST_CUDA_ARCHS leaves it out")
+    chosen = "MASKING_FAST_CUDA_ARCHS" in os.environ or torch.cuda.is_available()
+    if chosen and request.param not in sass.architectures(library):
+        pytest.skip("built for other cards only")
     return read(library, request.param)
 
 
@@ -62,16 +65,16 @@ def test_it_needs_no_library_of_torch_or_cuda_and_exports_no_runtime(library):
     assert not re.findall(r"lib(?:torch|c10|cuda)\S*|\bcuda[A-Z]\w+", dynamic)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="here the launch would start")
-def test_a_launch_that_fails_raises(library):
+def test_a_launch_that_fails_raises(library, monkeypatch):
     from masking_fast.backends import cuda, jobs
 
+    monkeypatch.setattr(cuda, "_queue", lambda tensor: (10**6, 0))  # no such device
     with pytest.raises(RuntimeError, match=r"masking-fast could not .*: .*(driver|device)"):
         cuda.sigmoid(jobs.Sigmoid(torch.zeros(4), 0.05, 0.005), None, torch.zeros(4))
 
 
 def test_every_kernel_fits_and_none_spills(kernels):
-    assert len(kernels) == 22
+    assert set(map(name_of, kernels)) == {name for name in vars(Kernels) if not name.startswith("_")}
     for kernel in kernels:
         assert kernel.registers * MOST_THREADS.get(name_of(kernel), 512) <= 2**16, kernel.name
         assert kernel.shared <= SHARED_BYTES, kernel.name

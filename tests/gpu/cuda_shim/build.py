@@ -1,5 +1,6 @@
 """Compiles CUDA sources against the shim, and says what a process needs to run the result."""
 
+import fcntl
 import os
 import shlex
 import shutil
@@ -23,6 +24,7 @@ SANITIZERS = {
     "address": ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
     "thread": ["-O1", "-g1", "-fsanitize=thread"],
 }
+_EXTRA = shlex.split(os.environ.get("CXXFLAGS", ""))
 _RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 # Torch is not instrumented, so its threads would seem to race wherever they call memcpy.
 OPTIONS = {
@@ -61,13 +63,15 @@ def _link(target: Path, sanitizer: str, sources: list[Path], unwatched: list[str
     objects = {name: _UNWATCHED[name] for name in unwatched}
     for source in sources:
         folder = sanitizer if source.parent == KERNELS else target.parent
-        objects[f"{folder}/{source.stem}.o"] = source, ["-x", "c++", *SANITIZERS[sanitizer]]
+        objects[f"{folder}/{source.stem}.o"] = source, ["-x", "c++", *SANITIZERS[sanitizer], *_EXTRA]
 
     def words(arguments: list[str]) -> str:
         return ninja_syntax.escape(shlex.join(arguments))
 
     FOLDER.mkdir(parents=True, exist_ok=True)
-    with (FOLDER / "build.ninja").open("w", encoding="utf-8") as file:
+    with (FOLDER / "build.ninja").open("a", encoding="utf-8") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # tests may run side by side, and they share the objects
+        file.truncate(0)
         ninja = ninja_syntax.Writer(file, width=10_000)
         command = f"{words([*COMPILER, *INCLUDES])} $flags -MMD -MF $out.d -c $in -o $out"
         ninja.rule("compile", command, depfile="$out.d", deps="gcc")
@@ -75,4 +79,5 @@ def _link(target: Path, sanitizer: str, sources: list[Path], unwatched: list[str
         for name, (source, own) in objects.items():
             ninja.build(name, "compile", str(source), variables={"flags": words(own)})
         ninja.build(str(target), "link", list(objects))
-    subprocess.run([shutil.which("ninja", path=BIN_DIR) or "ninja", "--quiet"], cwd=FOLDER, check=True)
+        file.flush()
+        subprocess.run([shutil.which("ninja", path=BIN_DIR) or "ninja", "--quiet"], cwd=FOLDER, check=True)

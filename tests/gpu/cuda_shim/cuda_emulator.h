@@ -80,7 +80,12 @@ inline float atomicAdd(float* to, float x) {
 
 namespace mf::gpu {
 
-inline float fast_exp2(float x) { return emulator::flushed(exp2f(x)); }
+// As rough as a card's may be: off by up to two units in the last place, and always the same for one x.
+inline float fast_exp2(float x) {
+  float y = emulator::flushed(exp2f(x));
+  if (x == 0 || !std::isnormal(y)) return y;
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(y) + (std::bit_cast<uint32_t>(x) / 7 % 5 - 2));
+}
 
 inline uint4 load_vector(const void* from) {
   emulator::check_alignment(from);
