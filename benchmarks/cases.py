@@ -13,6 +13,8 @@ MODULE = "MaskingLoss"
 EAGER = "eager"
 COMPILED = "compiled"
 CROSS_ENTROPY = "cross-entropy"
+COMPILED_CROSS_ENTROPY = "cross-entropy, compiled"
+UNFUSED = "unfused"
 DENSE = "dense"
 FLOOR = "floor"
 
@@ -25,7 +27,10 @@ DENSE_UP_TO = 10**10
 
 @dataclass(frozen=True)
 class Case:
-    """`op` is "loss", which the verdicts judge, or another key of `ours.FORWARDS`."""
+    """`op` is "loss", which the verdicts judge, or another key of `ours.FORWARDS`.
+
+    With a `width` it is "head" or "head-none": a classifier head and its loss, as a mean or for each row.
+    """
 
     batch: int
     classes: int
@@ -33,10 +38,12 @@ class Case:
     mask: str = "tridiagonal"
     op: str = "loss"
     compile_ours: bool = False
+    width: int = 0
 
     @property
     def name(self):
-        return f"{self.op}-{self.mask}-{self.batch}x{self.classes}-{self.dtype}"
+        sizes = "x".join(str(size) for size in (self.batch, self.classes, self.width) if size)
+        return f"{self.op}-{self.mask}-{sizes}-{self.dtype}"
 
     @property
     def logits(self):
@@ -49,6 +56,9 @@ class Case:
     @property
     def contestants(self):
         loss, affordable = self.op == "loss", self.logits <= PEERS_UP_TO
+        if self.width:
+            unfused = [UNFUSED, CROSS_ENTROPY, COMPILED_CROSS_ENTROPY] if affordable else []
+            return [OURS, MODULE, *unfused, *([DENSE] if self == DENSE_HEAD else [])]
         takes_part = {
             OURS: True,
             MODULE: loss,
@@ -62,6 +72,24 @@ class Case:
         return [name for name, included in takes_part.items() if included]
 
 
+def head(batch, classes, width, dtype="float32", mask="block", op="head"):
+    return Case(batch, classes, dtype, mask, op, width=width)
+
+
+DENSE_HEAD, LARGE_HEAD = head(1024, 10_000, 128), head(4096, 300_000, 48)
+GROWING_HEADS = [head(512, 100_000, 64), head(512, 1_000_000, 64)]
+HEADS = [
+    head(128, 1000, 512),
+    head(4096, 1000, 64),
+    DENSE_HEAD,
+    head(1024, 10_000, 128, op="head-none"),
+    head(1024, 10_000, 1024),
+    head(1024, 10_000, 1024, op="head-none"),
+    head(777, 21_841, 96, mask="groups"),
+    head(1024, 50_000, 128, "bfloat16"),
+    head(2048, 20_000, 512, "bfloat16"),
+    *GROWING_HEADS,
+]
 SHAPES = [
     (32, 10),
     (4096, 10),
@@ -92,11 +120,18 @@ SPEED = {
         Case(2047, 1001, mask="column"),
         Case(256, 30_000, "bfloat16", mask="column"),
         *(Case(512, 1000, op=op) for op in OTHER_OPS),
+        *HEADS,
     ],
     "quick": [Case(128, 10), Case(512, 100, "bfloat16", mask="block"), Case(4096, 1000), Case(1024, 10_000)],
 }
 MEMORY = {
-    "full": [Case(4096, 10_000), Case(1024, 100_000, "bfloat16"), Case(1024, 30_000, mask="column")],
+    "full": [
+        Case(4096, 10_000),
+        Case(1024, 100_000, "bfloat16"),
+        Case(1024, 30_000, mask="column"),
+        LARGE_HEAD,
+        *GROWING_HEADS,
+    ],
     "quick": [Case(1024, 10_000)],
 }
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 
 import masking_fast as mf
-from benchmarks import cases, ours, peers
+from benchmarks import cases, head, ours, peers
 from benchmarks.inputs import SMOOTHING
 from masking_fast.backends import GPU_NAMES, cpu
 
-SAME_MATHS = (cases.OURS_COMPILED, cases.EAGER, cases.COMPILED, cases.DENSE, *GPU_NAMES)
+SAME_MATHS = (cases.OURS_COMPILED, cases.EAGER, cases.COMPILED, cases.DENSE, cases.UNFUSED, *GPU_NAMES)
 
 
 def training_step(forward, *arguments):
@@ -36,6 +36,9 @@ def floor_step(logits):
 
 def build(name, case, inputs):
     logits, target = inputs.logits, inputs.target
+    if case.width:
+        forward, theta = head.forward_of(name, case, inputs)
+        return training_step(forward, logits, target, theta, *inputs.head)
     if name == cases.FLOOR:
         return floor_step(logits)
     if name == cases.MODULE:
@@ -56,7 +59,7 @@ def build(name, case, inputs):
 
 def digest(results, inputs):
     """A step's results in our layout, cut down to what is cheap to compare."""
-    value, logits_gradient, theta_gradient = results
+    value, logits_gradient, theta_gradient = results[:3]
     if theta_gradient is not None and theta_gradient.shape != inputs.theta.shape:
         tables = peers.Tables(inputs.mask, value.device)
         theta_gradient = tables.unpad(theta_gradient)

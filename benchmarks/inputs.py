@@ -22,12 +22,13 @@ class Inputs:
     logits: torch.Tensor
     target: torch.Tensor
     theta: torch.Tensor
+    head: tuple = ()  # its weight and bias; `logits` then holds the features
 
     @classmethod
     def of(cls, case, device="cpu"):
         torch.manual_seed(0)
         mask = MASKS[case.mask](case.classes)
-        shape = case.batch, case.classes
+        shape = case.batch, case.width or case.classes
         logits = torch.empty(shape, dtype=getattr(torch, case.dtype), device=device).normal_(std=2)
         if case.op == "soft":
             target = torch.randn(shape, device=device).softmax(1)
@@ -36,7 +37,12 @@ class Inputs:
             target = mask.indices()[1][torch.randint(mask.nnz, (case.batch,))]
         per_sample = case.op in ("per-sample", "structure")
         theta = torch.randn((case.batch, mask.nnz) if per_sample else (mask.nnz,), device=device)
-        return cls(mask, logits.requires_grad_(), target.to(device), theta.requires_grad_())
+        head = (
+            torch.nn.Linear(case.width, case.classes, True, device, logits.dtype).parameters()
+            if case.width
+            else ()
+        )
+        return cls(mask, logits.requires_grad_(), target.to(device), theta.requires_grad_(), tuple(head))
 
     def sizes(self):
         """nnz, and B·k: the sources of each row's label, added up."""

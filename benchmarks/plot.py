@@ -3,11 +3,20 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks.cases import COMPILED, CROSS_ENTROPY, DENSE, DTYPES, EAGER, FLOOR, MODULE
+from benchmarks.cases import (
+    COMPILED,
+    COMPILED_CROSS_ENTROPY,
+    CROSS_ENTROPY,
+    DENSE,
+    DTYPES,
+    EAGER,
+    FLOOR,
+    MODULE,
+)
 
 PANELS = {
     "the same maths in PyTorch\n(eager or compiled)": (EAGER, COMPILED),
-    "F.cross_entropy": (CROSS_ENTROPY,),
+    "F.cross_entropy": (CROSS_ENTROPY, COMPILED_CROSS_ENTROPY),
     "softmax(z) @ T": (DENSE,),
     "the memory floor": (FLOOR,),
     "MaskingLoss": (MODULE,),
@@ -16,7 +25,8 @@ PANELS = {
 
 def label(case):
     kind = [word for word in (case.op, case.mask) if word not in ("loss", "tridiagonal")]
-    return ", ".join([*kind, f"{case.batch:,} × {case.classes:,}"])
+    width = [f"width {case.width:,}"] if case.width else []
+    return ", ".join([*kind, f"{case.batch:,} × {case.classes:,}", *width])
 
 
 def draw(results, path):

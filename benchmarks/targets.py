@@ -5,7 +5,20 @@ from dataclasses import dataclass
 from itertools import permutations
 from statistics import geometric_mean
 
-from benchmarks.cases import COMPILED, COMPILED_FROM, CROSS_ENTROPY, DENSE, EAGER, FLOOR, MODULE, OURS
+from benchmarks.cases import (
+    COMPILED,
+    COMPILED_CROSS_ENTROPY,
+    COMPILED_FROM,
+    CROSS_ENTROPY,
+    DENSE,
+    DENSE_HEAD,
+    EAGER,
+    FLOOR,
+    GROWING_HEADS,
+    LARGE_HEAD,
+    MODULE,
+    OURS,
+)
 
 # O(B·k + nnz) made checkable: this many bytes a cell, plus what whole huge pages may round up.
 BYTES_PER_CELL, SPARE_BYTES = 64, 4 * 2**20
@@ -80,12 +93,56 @@ def memory_budget(row):
     return BYTES_PER_CELL * (row.gathered + row.nnz) + SPARE_BYTES
 
 
+def against_unfused(rows):
+    def gains(op, widest=math.inf):
+        chosen = [row for row in rows if row.case.op == op and row.case.width <= widest]
+        return ratios(chosen, CROSS_ENTROPY, COMPILED_CROSS_ENTROPY)
+
+    return Verdict(
+        "F.linear then F.cross_entropy",
+        "never slower; 1.5× at widths up to 128; for each row's loss, within 1.4× its time",
+        bounded("least", gains("head"), least=1)
+        + bounded("narrow, least", gains("head", 128), least=1.5)
+        + bounded("each row, most", inverse(gains("head-none")), most=1.4),
+    )
+
+
+def growth(label, rows):
+    figures = {row.case: row.figures[OURS] for row in rows}
+    small, large = GROWING_HEADS
+    return bounded(
+        label, {large: figures[large] / figures[small]} if {small, large} <= set(figures) else {}, most=11
+    )
+
+
+def judge_heads(results):
+    dense = ratios([row for row in results.speed if row.case == DENSE_HEAD], DENSE)
+    large = [row for row in results.memory if row.case == LARGE_HEAD]
+    savings = {row.case: 2 * row.case.logit_bytes / max(row.figures.values()) for row in large}
+    return [
+        against_unfused(results.speed),
+        Verdict("a head and softmax(z) @ T", "10× at 10,000 classes", bounded("least", dense, least=10)),
+        Verdict(
+            "a head's memory",
+            "20× less than the logits and their gradient",
+            bounded("least", savings, least=20),
+        ),
+        Verdict(
+            "from 100,000 to 1,000,000 classes",
+            "at most 11× the time and memory",
+            growth("time", results.speed) + growth("memory", results.memory),
+        ),
+    ]
+
+
 def judge(results):
     rows = [row for row in results.speed if row.case.op == "loss"]
     sparse = [row for row in rows if row.nnz <= row.case.logits / 16]
     uncached = [row for row in rows if row.case.logit_bytes > results.machine["cache_bytes"]]
     shares = {
-        row.case: max(row.figures[OURS], row.figures[MODULE]) / memory_budget(row) for row in results.memory
+        row.case: max(row.figures[OURS], row.figures[MODULE]) / memory_budget(row)
+        for row in results.memory
+        if not row.case.width
     }
     return [
         Verdict(

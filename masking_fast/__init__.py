@@ -9,21 +9,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from masking_fast.backends import backend
     from masking_fast.functional import (
+        linear_masking_loss,
         masked_elbo,
         masking_loss,
         tempered_sigmoid,
         transition_product,
         transition_structure,
     )
+    from masking_fast.head import LinearMaskingLoss
     from masking_fast.loss import MaskingLoss
     from masking_fast.mask import Mask
+    from masking_fast.sharded import ShardedLinearMaskingLoss
     from masking_fast.transition import Transition
 
 __all__ = [
+    "LinearMaskingLoss",
     "Mask",
     "MaskingLoss",
+    "ShardedLinearMaskingLoss",
     "Transition",
     "backend",
+    "linear_masking_loss",
     "masked_elbo",
     "masking_loss",
     "tempered_sigmoid",
@@ -31,7 +37,14 @@ __all__ = [
     "transition_structure",
 ]
 
-_MODULES = {"Mask": "mask", "MaskingLoss": "loss", "Transition": "transition", "backend": "backends"}
+_MODULES = {
+    "LinearMaskingLoss": "head",
+    "Mask": "mask",
+    "MaskingLoss": "loss",
+    "ShardedLinearMaskingLoss": "sharded",
+    "Transition": "transition",
+    "backend": "backends",
+}
 
 
 def __getattr__(name: str) -> Any:

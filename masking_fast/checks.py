@@ -9,7 +9,7 @@ from torch import Tensor
 from masking_fast import operators
 from masking_fast.backends.jobs import REDUCTIONS
 from masking_fast.layout import Layout, allowed_cells
-from masking_fast.mask import Mask
+from masking_fast.mask import Mask, positive
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -53,6 +53,44 @@ def logit_rows(logits: Tensor, classes: int) -> Tensor:
     if (found := shape[1] if len(shape) > 1 else shape[0]) != classes:
         raise ValueError(f"logits of shape {list(shape)} have {found} classes, but mask has {classes}")
     return logits if len(shape) == 2 else _as_rows(logits)
+
+
+def head_operands(
+    features: Any, head_weight: Any, head_bias: Any, classes: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`[rows, D]` features, the weight and the bias, cast as `F.linear` would under autocast."""
+    shape, device = floats("features", features).shape, features.device
+    if floats("head_weight", head_weight).dim() != 2 or len(head_weight) != classes:
+        raise ValueError(
+            f"head_weight must have shape [{classes}, D], a row for each class of the mask, "
+            f"got {list(head_weight.shape)}"
+        )
+    if len(shape) == 0 or shape[-1] != head_weight.shape[1] or shape[-1] == 0:
+        raise ValueError(f"features must have shape [..., {head_weight.shape[1]}], got {list(shape)}")
+    if head_bias is not None and floats("head_bias", head_bias).shape != (classes,):
+        raise ValueError(f"head_bias must have shape [{classes}], got {list(head_bias.shape)}")
+    operands = [features.reshape(-1, shape[-1]), head_weight, head_bias]
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        low = torch.get_autocast_dtype(device.type)
+        operands = [x if x is None or x.dtype == torch.float64 else x.to(low) for x in operands]
+    rows, head_weight, head_bias = operands
+    for name, x in (("head_weight", head_weight), ("head_bias", head_bias)):
+        if x is not None and (x.dtype != rows.dtype or x.device != device):
+            raise ValueError(f"{name} is {x.dtype} on {x.device}, but features is {rows.dtype} on {device}")
+    return rows, head_weight, head_bias
+
+
+def head_target(target: Any, features: Tensor, classes: int) -> Tensor:
+    """Class numbers or, with the classes last, soft targets; with one axis for all the rows."""
+    if not isinstance(target, Tensor):
+        raise ValueError(f"target must be a tensor, got {type(target).__name__}")
+    rows, soft = features.shape[:-1], target.is_floating_point()
+    if target.shape != ((*rows, classes) if soft else rows):
+        raise ValueError(
+            f"target must be integers of shape {list(rows)} or floats of shape {[*rows, classes]}, "
+            f"got {target.dtype} of shape {list(target.shape)}"
+        )
+    return target.reshape(-1, classes) if soft else target.reshape(-1)
 
 
 def row_shape(logits: Tensor) -> tuple[int, ...]:
@@ -133,6 +171,12 @@ def class_weights(weight: Any, classes: int, logits: Tensor) -> Tensor | None:
     return weight.to(_loss_dtype(logits))
 
 
+def top_count(k: Any, classes: int) -> int:
+    if positive("k", k) > classes:
+        raise ValueError(f"k must be at most the {classes} classes, got {k}")
+    return int(k)
+
+
 def fraction(name: str, value: Any) -> float:
     return _number(name, value, 0.0, 1.0, "between 0 and 1")
 
@@ -148,14 +192,19 @@ def structure_weight(value: Any) -> float:
     return _number("structure_weight", value, 0.0, _FLOAT32_RANGE[1], "at least 0 and finite")
 
 
-def ignore_index(value: Any) -> int:
+def targets_read(ignore_index: Any, label_smoothing: Any, reduction: Any) -> tuple[int, float, int]:
+    """The last three arguments of `F.cross_entropy`, in the order of `Elbo`."""
+    return _ignore_index(ignore_index), fraction("label_smoothing", label_smoothing), _reduction(reduction)
+
+
+def _ignore_index(value: Any) -> int:
     value = value if type(value) is int else _unwrapped(value)
     if not isinstance(value, int) or not -(2**63) <= value < 2**63:
         raise ValueError(f"ignore_index must be a 64-bit integer, got {value!r}")
     return value
 
 
-def reduction(value: Any) -> int:
+def _reduction(value: Any) -> int:
     if not isinstance(value, str) or value not in REDUCTIONS:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {value!r}")
     return REDUCTIONS[value]

@@ -13,20 +13,23 @@ from torch import Tensor
 
 from masking_fast import learners, operators, value_checks
 from masking_fast.backends import GPU_NAMES, KERNELS, choose, reference, replay, rule
-from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Product
+from masking_fast.backends.head import Chunked
+from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Head, Product
 from masking_fast.layout import Layout
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_LOSSES = (Elbo, Head)
 
 
 def run(call: Call, state: rule.State | None = None) -> Tensor:
     """A `state` is for a call that `takes_snapshot`."""
     name, count = JOBS[type(call)]
     inputs: tuple[Any, ...] = call[:count]
-    backend = choose(inputs[0], _obstacle(call.weight if isinstance(call, Elbo) else None))
+    obstacle = _obstacle(call.weight if isinstance(call, _LOSSES) else None)
+    backend = choose(call.head_weight.T if isinstance(call, Head) else inputs[0], obstacle)
     if backend == "reference":
         call = value_checks.checked(call)
-        if not _learns(call):
+        if not _learns(call) and (obstacle or not isinstance(call, Head)):
             return getattr(reference, name)(call)
     if torch.compiler.is_compiling() or _intercepted(inputs):
         return getattr(torch.ops.masking_fast, name)(*flatten(call), backend)[0]
@@ -46,7 +49,11 @@ def flatten(call: Call) -> list[Any]:
 
 
 def _learns(call: Call) -> bool:
-    return isinstance(call, Elbo) and call.learner is not None
+    return isinstance(call, _LOSSES) and call.learner is not None
+
+
+def _passes(call: Call, backend: str) -> Any:
+    return Chunked(KERNELS[backend]) if type(call) is Head else KERNELS[backend]
 
 
 def _obstacle(weight: Tensor | None) -> str | None:
@@ -79,7 +86,7 @@ def _backward(
     if torch.is_grad_enabled() or not _in_memory(upstream):  # the first is create_graph=True
         gradients = replay.backward(call, saved, upstream, wanted)
     else:
-        gradients = getattr(KERNELS[backend], f"{name}_backward")(call, saved, upstream, wanted)
+        gradients = getattr(_passes(call, backend), f"{name}_backward")(call, saved, upstream, wanted)
     if len(gradients) > count:
         evidence: Any = gradients.pop()
         if learn:
@@ -91,8 +98,8 @@ def _remember(ctx: Any, call: Call, backend: str, saved: Tensor) -> None:
     count = JOBS[type(call)][1]
     tensors = *call[:count], saved
     # Activation checkpointing makes saved tensors again, and by then a learner may have moved on.
-    # So all that came from it, which is all but the logits and the target, is kept out of its reach.
-    remade = 2 if _learns(call) else len(tensors)
+    # So all that came from it, which is all from theta on, is kept out of its reach.
+    remade = count - 3 if _learns(call) else len(tensors)
     ctx.save_for_backward(*tensors[:remade])
     ctx.job = [type(call), call[count:], backend, tensors[remade:], True]
 
@@ -109,7 +116,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         call, backend, state = arguments[-1]
-        forward = getattr(KERNELS[backend], f"{JOBS[type(call)][0]}_forward")
+        forward = getattr(_passes(call, backend), f"{JOBS[type(call)][0]}_forward")
         result, saved = forward(call) if state is None else forward(call, state)
         _remember(ctx, call, backend, saved)
         return result
@@ -154,13 +161,15 @@ def _define_operators(kind: Any) -> None:
         )
 
     def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        return getattr(KERNELS[arguments[-1]], f"{name}_forward")(unflatten(arguments))
+        call = unflatten(arguments)
+        return getattr(_passes(call, arguments[-1]), f"{name}_forward")(call)
 
     def fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         call, like = unflatten(arguments), arguments[0]
-        shape = like.shape if kind is not Elbo else () if call.reduction else like.shape[:1]
-        dtype = torch.promote_types(like.dtype, torch.float32) if kind in (Elbo, Product) else like.dtype
-        saved = like.new_empty(KERNELS[arguments[-1]].saved_size(call), dtype=torch.float32)
+        shape = like.shape if kind not in _LOSSES else () if call.reduction else like.shape[:1]
+        dtype = torch.promote_types(like.dtype, torch.float32) if kind in (*_LOSSES, Product) else like.dtype
+        size = _passes(call, arguments[-1]).saved_size(call)
+        saved = like.new_empty(size, dtype=dtype if kind is Head else torch.float32)
         return like.new_empty(shape, dtype=dtype), saved
 
     def backward(saved: Tensor, upstream: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:

@@ -79,10 +79,14 @@ class Estimator(nn.Module):
     # Learning
 
     def _arguments(
-        self, logits: Tensor, target: Tensor, weight: Tensor | None, nnz: int
+        self, logits: Tensor, target: Tensor, weight: Tensor | None, nnz: int, trained: bool | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None, rule.State | None]:
-        """For a forward pass: theta, the leak, the handle to learn by if it learns, and `_run`'s state."""
-        learns = self.learn and self.training and logits.requires_grad and torch.is_grad_enabled()
+        """For a forward pass: theta, the leak, the handle to learn by if it learns, and `_run`'s state.
+
+        For logits that are yet to be made, `trained` says whether they will take a gradient.
+        """
+        differentiable = logits.requires_grad if trained is None else trained
+        learns = self.learn and self.training and differentiable and torch.is_grad_enabled()
         transformed = torch._C._are_functorch_transforms_active()
         if transformed and learns:
             raise RuntimeError(
@@ -96,7 +100,7 @@ class Estimator(nn.Module):
         state = None
         if compiling:
             theta, leak = learners.snapshot(self._handle, logits.detach(), nnz)
-        elif dispatch.takes_snapshot(logits, target, weight) and not self._repeats():
+        elif trained is None and dispatch.takes_snapshot(logits, target, weight) and not self._repeats():
             state = self._state(logits.device)
             theta, leak = torch.empty_like(state.odds), torch.empty_like(state.leak)
         else:
@@ -163,7 +167,9 @@ class Estimator(nn.Module):
             moved = fn(buffer)
             return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
 
-        return super()._apply(keep_dtype, recurse)
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        return super()._apply(keep_dtype, recurse=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from masking_fast import checks
+from masking_fast import checks, fusion
 from masking_fast.backends.jobs import REDUCTIONS, Elbo, Product, Sigmoid, Structure
 from masking_fast.dispatch import run
 from masking_fast.mask import Mask
@@ -41,21 +41,43 @@ def masking_loss(
     Returns:
         The loss in float32, or in float64 for float64 logits.
     """
-    return _elbo(
-        logits,
-        target,
-        transition_logits,
-        mask,
-        support,
-        leak,
-        alpha,
-        beta,
-        structure_weight,
-        weight,
-        ignore_index=checks.ignore_index(ignore_index),
-        smoothing=checks.fraction("label_smoothing", label_smoothing),
-        reduction=checks.reduction(reduction),
+    model = transition_logits, mask, support, leak, alpha, beta, structure_weight
+    call = _elbo(
+        logits, target, *model, weight, *checks.targets_read(ignore_index, label_smoothing, reduction)
     )
+    return checks.like_rows(run(call), logits)
+
+
+def linear_masking_loss(
+    features: Tensor,
+    head_weight: Tensor,
+    head_bias: Tensor | None,
+    target: Tensor,
+    transition_logits: Tensor,
+    mask: Mask,
+    *,
+    support: Mask | None = None,
+    leak: float | Tensor = 0.0,
+    alpha: float = 0.05,
+    beta: float = 0.005,
+    structure_weight: float = 1e-3,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`masking_loss` of `F.linear(features, head_weight, head_bias)`, a chunk of the logits at a time.
+
+    `features` is `[..., D]`, and `target` is class numbers of shape `[...]` or soft targets `[..., C]`.
+    """
+    classes = checks.layout_of("mask", mask, checks.floats("features", features).device).classes
+    operands = checks.head_operands(features, head_weight, head_bias, classes)
+    model = transition_logits, mask, support, leak, alpha, beta, structure_weight
+    options = weight, *checks.targets_read(ignore_index, label_smoothing, reduction)
+    call = _elbo(
+        fusion.phantom(operands[0], classes), checks.head_target(target, features, classes), *model, *options
+    )
+    return fusion.run(operands, call, features.shape[:-1])
 
 
 def masked_elbo(
@@ -71,9 +93,8 @@ def masked_elbo(
     structure_weight: float = 1e-3,
 ) -> Tensor:
     """Each sample's ELBO: `ln P(given label | x) - structure_weight * K(s)`. See `masking_loss`."""
-    return _elbo(
-        logits, target, transition_logits, mask, support, leak, alpha, beta, structure_weight, sign=-1.0
-    )
+    model = transition_logits, mask, support, leak, alpha, beta, structure_weight
+    return checks.like_rows(run(_elbo(logits, target, *model, sign=-1.0)), logits)
 
 
 def transition_product(
@@ -116,15 +137,14 @@ def _elbo(
     beta: float,
     structure_weight: float,
     weight: Tensor | None = None,
-    *,
     ignore_index: int | None = None,
     smoothing: float = 0.0,
     reduction: int = REDUCTIONS["none"],
     sign: float = 1.0,
-) -> Tensor:
+) -> Elbo:
     device = checks.floats("logits", logits).device
     layout, allowed = checks.support_of(mask, support, device)
-    call = Elbo(
+    return Elbo(
         checks.logit_rows(logits, layout.classes),
         checks.target_rows(target, logits, device),
         checks.theta_rows(theta, logits, layout.nnz, device),
@@ -140,4 +160,3 @@ def _elbo(
         sign,
         None,
     )
-    return checks.like_rows(run(call), logits)

@@ -1,5 +1,6 @@
 """The drop-in loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,26 +10,14 @@ from torch import Tensor
 from masking_fast import checks, value_checks
 from masking_fast.backends import reference
 from masking_fast.backends.jobs import Elbo
+from masking_fast.backends.rule import State
 from masking_fast.estimator import Estimator
 from masking_fast.mask import Mask
 from masking_fast.transition import Transition
 
 
-class MaskingLoss(Estimator):
-    """Cross-entropy for noisy labels: the loss of the given labels under a transition that it learns.
-
-    It has no parameters. Like BatchNorm it keeps its state in buffers, and in `train()` mode it improves
-    them in each backward pass. Score clean validation data with plain cross-entropy.
-
-    Args:
-        mask: the flips that are held possible.
-        transition: a start value, as a `Transition` or a `[C, C]` matrix whose rows are true classes.
-        learn: if false, the transition stays as given, and no leak is added to it.
-        support: a wider set of cells to store, so that data can overrule the mask.
-        process_group, sync: where torch.distributed is set up, the ranks of this group learn together.
-        structure_weight: the weight of the structure term in the value returned. It changes no gradient.
-        weight, ignore_index, reduction, label_smoothing: as in `nn.CrossEntropyLoss`.
-    """
+class Criterion(Estimator):
+    """What the losses that learn share: the arguments of `MaskingLoss`, and the way from them to a job."""
 
     weight: Tensor | None
 
@@ -58,14 +47,14 @@ class MaskingLoss(Estimator):
 
         self.register_buffer("weight", weight)
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def _job(self, input: Tensor, target: Tensor, trained: bool | None = None) -> tuple[Elbo, State | None]:
         device = checks.floats("logits", input).device
         layout, allowed = checks.support_of(self._mask, self._support, device)
         rows, weight = checks.logit_rows(input, layout.classes), self._buffers["weight"]
         target = checks.target_rows(target, input, device)
         if weight is not None:
             weight = checks.class_weights(weight.to(device), layout.classes, input)
-        theta, leak, learner, state = self._arguments(rows, target, weight, layout.nnz)
+        theta, leak, learner, state = self._arguments(rows, target, weight, layout.nnz, trained)
         call = Elbo(
             rows,
             target,
@@ -80,26 +69,44 @@ class MaskingLoss(Estimator):
             1.0,
             learner,
         )
-        return checks.like_rows(self._run(call, state), input)
+        return call, state
 
-    def posterior(self, logits: Tensor, target: Tensor) -> Tensor:
-        """`P(true class | input, given label)`, in the shape of `logits`."""
-        device = checks.floats("logits", logits).device
-        layout = self.support.layout(device)
-        rows, label = checks.logit_rows(logits, layout.classes), checks.target_rows(target, logits, device)
-        if label.is_floating_point():
+    def _joint(self, target: Tensor) -> Callable[[Tensor, slice], Tensor]:
+        """From the logits of some of the target's rows, scores whose softmax is the posterior."""
+        if target.is_floating_point():
             raise ValueError(f"target must hold class numbers for a posterior, got {target.dtype}")
-        label = value_checks.labels(label, layout.classes, self.ignore_index)
-        theta, leak = self._read(device)
-        return checks.like_logits(
-            reference.posterior(rows, label, theta, leak, layout, self.ignore_index), logits
-        )
+        layout, (theta, leak) = self._support.layout(target.device), self._read(target.device)
+        label = value_checks.labels(target, layout.classes, self.ignore_index)
+        model = reference.log_transition(theta, layout), leak, layout, self.ignore_index
+        return lambda logits, rows: reference.joint(logits, label[rows], *model)
 
     def _settings(self) -> tuple[float, int, float, int]:
         """Checked at each use, since they may be set at any time."""
-        return (
-            checks.structure_weight(self.structure_weight),
-            checks.ignore_index(self.ignore_index),
-            checks.fraction("label_smoothing", self.label_smoothing),
-            checks.reduction(self.reduction),
-        )
+        read = checks.targets_read(self.ignore_index, self.label_smoothing, self.reduction)
+        return checks.structure_weight(self.structure_weight), *read
+
+
+class MaskingLoss(Criterion):
+    """Cross-entropy for noisy labels: the loss of the given labels under a transition that it learns.
+
+    It has no parameters. Like BatchNorm it keeps its state in buffers, and in `train()` mode it improves
+    them in each backward pass. Score clean validation data with plain cross-entropy.
+
+    Args:
+        mask: the flips that are held possible.
+        transition: a start value, as a `Transition` or a `[C, C]` matrix whose rows are true classes.
+        learn: if false, the transition stays as given, and no leak is added to it.
+        support: a wider set of cells to store, so that data can overrule the mask.
+        process_group, sync: where torch.distributed is set up, the ranks of this group learn together.
+        structure_weight: the weight of the structure term in the value returned. It changes no gradient.
+        weight, ignore_index, reduction, label_smoothing: as in `nn.CrossEntropyLoss`.
+    """
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return checks.like_rows(self._run(*self._job(input, target)), input)
+
+    def posterior(self, logits: Tensor, target: Tensor) -> Tensor:
+        """`P(true class | input, given label)`, in the shape of `logits`."""
+        rows = checks.logit_rows(checks.floats("logits", logits), self._mask.num_classes)
+        joint = self._joint(checks.target_rows(target, logits, logits.device))
+        return checks.like_logits(joint(rows, slice(None)).softmax(1), logits)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from masking_fast.layout import Integers, Layout, lasting, pack
+from masking_fast.neighbours import class_vectors, nearest
+from masking_fast.taxonomy import Taxonomy, ancestors
 
 Classes = int | Sequence[str]
 MAX_CELLS = 2**28
@@ -57,7 +59,7 @@ class Mask:
     def block(cls, classes: Classes, size: int) -> "Mask":
         """Flips within each run of `size` classes. The last run may be shorter."""
         count, names = _read_classes(classes)
-        return cls(_pack_groups(np.arange(count) // min(_positive("size", size), count)), names)
+        return cls(_pack_groups(np.arange(count) // min(positive("size", size), count)), names)
 
     @classmethod
     def from_groups(
@@ -80,6 +82,39 @@ class Mask:
             raise ValueError(f"group_of_each_class must hold one group for each class: {error}") from None
         names = _names_for("group_of_each_class", len(ids), classes)
         return cls(_pack_groups(ids), names)
+
+    @classmethod
+    def from_taxonomy(cls, taxonomy: Taxonomy, classes: Classes | None = None, *, depth: int = 1) -> "Mask":
+        """Flips between siblings, or with `depth=2` cousins too, and so on.
+
+        `taxonomy` maps each node to its parent, and its classes are by default its leaves. Or it gives each
+        class's ancestors from the root down, as a list or as a mapping from class names.
+        """
+        count, names = (None, None) if classes is None else _read_classes(classes)
+        wanted = None if count is None else names or range(count)
+        keys, groups = ancestors(taxonomy, wanted, positive("depth", depth))
+        if not keys:
+            raise ValueError("taxonomy has no classes")
+        named = classes is None and isinstance(keys[0], str)
+        return cls.from_groups(groups, keys if named else classes)
+
+    @classmethod
+    def from_embeddings(
+        cls, embeddings: Any, k: int, classes: Classes | None = None, *, symmetric: bool = True
+    ) -> "Mask":
+        """Flips from each class to its `k` nearest by cosine and, if `symmetric`, back.
+
+        `embeddings` is `[C, D]`, such as a head's weight. The search is exact, and runs on its device.
+        """
+        vectors = class_vectors(embeddings)
+        count, names = len(vectors), _names_for("embeddings", len(vectors), classes)
+        if positive("k", k) >= count:
+            raise ValueError(f"k must be less than the {count} classes, got {k}")
+        _check_size(count * (k * (1 + symmetric) + 1))
+        true, given = np.arange(count).repeat(k), nearest(vectors, k).flatten().cpu().numpy()
+        if symmetric:
+            true, given = np.concatenate([true, given]), np.concatenate([given, true])
+        return cls(pack(true, given, count), names)
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[Sequence[int | str]] | Tensor, classes: Classes) -> "Mask":
@@ -208,7 +243,7 @@ def _check_size(cells: int) -> None:
         raise ValueError(f"this mask would have {cells:,} cells, and the limit is {MAX_CELLS:,}")
 
 
-def _positive(name: str, value: Any) -> int:
+def positive(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
     return operator.index(value)
@@ -216,7 +251,7 @@ def _positive(name: str, value: Any) -> int:
 
 def _read_classes(classes: Any) -> tuple[int, tuple[str, ...] | None]:
     if isinstance(classes, str) or not isinstance(classes, Iterable) or getattr(classes, "ndim", 1) == 0:
-        count = _positive("classes", classes)
+        count = positive("classes", classes)
         _check_size(count)
         return count, None
     if isinstance(classes, set | frozenset):

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from masking_fast import checks, operators
-from masking_fast.backends.jobs import Call, Elbo, Product
+from masking_fast.backends.jobs import Call, Elbo, Head, Product
 
 
 def checked(call: Call) -> Call:
     fields: dict[str, Any] = {}
-    if isinstance(call, Elbo) and call.target is not None and call.target.dim() == 1:
+    if isinstance(call, Elbo | Head) and call.target is not None and call.target.dim() == 1:
         fields["target"] = labels(call.target, call.layout.classes, call.ignore_index)
-    if isinstance(call, Elbo | Product) and call.leak is not None and _readable():
+    if isinstance(call, Elbo | Head | Product) and call.leak is not None and _readable():
         fields["leak"] = call.leak + _check_leak(call.leak.detach())
     return call._replace(**fields)
 

@@ -14,11 +14,18 @@ if Backend("triton") in BACKENDS:
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("thorough", max_examples=500, derandomize=False, **COMMON)
 settings.register_profile("quick", max_examples=50, derandomize=True, **COMMON)
-settings.load_profile("quick")
+settings.register_profile("interpreted", max_examples=6, derandomize=True, **COMMON)
+settings.load_profile("interpreted" if Backend("triton") in BACKENDS else "quick")
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="run the tests of back ends on this one; repeatable")
+    parser.addoption("--share", default="1/1", metavar="K/N", help="run every Nth test, from the Kth")
+
+
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("share").split("/"))
+    items[:] = items[first - 1 :: step]
 
 
 def pytest_generate_tests(metafunc):

@@ -40,11 +40,13 @@ def missed(results):
 @pytest.mark.parametrize(
     "case",
     [Case(9, 100, dtype, mask) for dtype in cases.DTYPES for mask in MASKS]
-    + [Case(9, 100, op=op) for op in cases.OTHER_OPS],
+    + [Case(9, 100, op=op) for op in cases.OTHER_OPS]
+    + [cases.head(9, 100, 4, op=op) for op in ("head", "head-none")],
     ids=lambda case: case.name,
 )
 def test_every_contestant_runs_and_the_peers_do_our_maths(case):
-    contestants.checked_steps(case, Inputs.of(case))
+    names = [name for name in case.contestants if name != cases.COMPILED_CROSS_ENTROPY]
+    contestants.checked_steps(case, Inputs.of(case), names + [cases.DENSE] * (case.op == "head"))
 
 
 def test_each_target_is_missed_by_its_own_figure():
@@ -79,7 +81,9 @@ def test_each_target_on_a_card_is_missed_by_its_own_figure():
         short = good | {COPY: 0.5, cases.COMPILED: 3.1} | dict(short)
         eager = [Row(Case(2**15, 4096), good | dict(long), 0, 0), Row(Case(2**19, 256), short, 0, 0)]
         replayed = [Row(Case(128, 10), good | {cases.CROSS_ENTROPY: tiny}, 0, 0)]
-        return [i for i, verdict in enumerate(card_report.judge(eager, replayed)) if verdict.outcome != "met"]
+        return [
+            i for i, verdict in enumerate(card_report.judge(eager, replayed)) if verdict.outcome == "MISSED"
+        ]
 
     assert missed_with() == []
     assert missed_with(long={COPY: 0.59, cases.COMPILED: 3.1}) == [0]

@@ -5,7 +5,7 @@ import torch
 from torch.library import opcheck
 
 import masking_fast as mf
-from masking_fast.backends.jobs import JOBS, Elbo, Product, Sigmoid, Structure
+from masking_fast.backends.jobs import JOBS, Elbo, Head, Product, Sigmoid, Structure
 from masking_fast.dispatch import flatten
 
 MASK, SUPPORT = mf.Mask.tridiagonal(6), mf.Mask.full(6)
@@ -43,6 +43,8 @@ CALLS = {
     "per-sample": lambda: elbo(logits=leaf(5, 6, dtype=torch.bfloat16), theta=leaf(5, 16), reduction=0),
     "soft": lambda: elbo(target=leaf(5, 6), leak=leaf(), weight=torch.rand(6), smoothing=0.1),
     "support": lambda: elbo(theta=leaf(36), layout=SUPPORT.layout(), allowed=MASK.to_dense().flatten()),
+    "head": lambda: Head.of((leaf(5, 3), leaf(6, 3), leaf(6)), elbo()),
+    "head-none": lambda: Head.of((leaf(5, 3), leaf(6, 3), None), elbo(reduction=0)),
     "product": lambda: Product(
         leaf(6, 5, dtype=torch.float16).T.detach().requires_grad_(), leaf(16), leaf(), MASK.layout()
     ),

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from benchmarks.cases import (
     COMPILED,
+    COMPILED_CROSS_ENTROPY,
     CROSS_ENTROPY,
     DENSE,
     DTYPES,
@@ -11,12 +12,13 @@ from benchmarks.cases import (
     MODULE,
     OTHER_OPS,
     OURS,
+    UNFUSED,
     Case,
+    head,
 )
 
 COPY = "copy"
 LIGER = "Liger"
-COMPILED_CROSS_ENTROPY = "cross-entropy, compiled"
 
 LARGE = 128_000_000  # logits, from which the targets on bandwidth and speed-up apply
 SMALL = 2**22  # up to here the host's work can hide the card's, so graph replay is timed too
@@ -27,16 +29,28 @@ FULL = [
     Case(8192, 128_256, "bfloat16"),
     *(Case(*shape, dtype) for shape in SHAPES for dtype in reversed(DTYPES)),
     *(Case(*shape) for shape in PAPER_SHAPES),
+    head(4096, 300_000, 48, "bfloat16"),
+    head(8192, 100_000, 128, "bfloat16"),
+    head(8192, 100_000, 128, "bfloat16", op="head-none"),
+    head(8192, 128_256, 4096, "bfloat16"),
+    head(1024, 1_000_000, 512, "bfloat16"),
     Case(1024, 1000, "bfloat16"),
     Case(1024, 21_841, "bfloat16"),
     Case(16_384, 10_000, "bfloat16", mask="groups"),
     Case(16_384, 10_000, "bfloat16", mask="column"),
     *(Case(8192, 1000, "bfloat16", op=op) for op in OTHER_OPS),
 ]
-REHEARSAL = [Case(32, 14), Case(3, 300, "bfloat16", mask="column"), Case(4, 40, op="smoothing")]
+REHEARSAL = [
+    Case(32, 14),
+    Case(3, 300, "bfloat16", mask="column"),
+    Case(4, 40, op="smoothing"),
+    head(3, 20, 8),
+]
 
 
 def contestants(case, backends, *, compiles=True):
+    if case.width:
+        return [OURS, *backends, MODULE, UNFUSED, CROSS_ENTROPY, *[COMPILED_CROSS_ENTROPY] * compiles]
     hard = case.op == "loss"
     takes_part = {
         OURS: True,

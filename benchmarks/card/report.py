@@ -1,13 +1,34 @@
 """The file of results as Markdown, with a verdict on each target."""
 
 from benchmarks.card import record
-from benchmarks.card.cases import COMPILED_CROSS_ENTROPY, COPY, LARGE, LIGER, PAPER_SHAPES
-from benchmarks.cases import COMPILED, CROSS_ENTROPY, DENSE, EAGER, MODULE, OURS, Case
+from benchmarks.card.cases import COPY, LARGE, LIGER, PAPER_SHAPES
+from benchmarks.cases import (
+    COMPILED,
+    COMPILED_CROSS_ENTROPY,
+    CROSS_ENTROPY,
+    DENSE,
+    EAGER,
+    MODULE,
+    OURS,
+    UNFUSED,
+    Case,
+)
 from benchmarks.report import CASE_COLUMNS, describe, speed_table, table, verdict_line
 from benchmarks.results import Row
-from benchmarks.targets import Verdict, bounded, inverse, ratios
+from benchmarks.targets import Verdict, against_unfused, bounded, inverse, ratios
 
-PEERS = "triton", "cuda", MODULE, EAGER, COMPILED, CROSS_ENTROPY, COMPILED_CROSS_ENTROPY, LIGER, DENSE
+PEERS = (
+    "triton",
+    "cuda",
+    MODULE,
+    EAGER,
+    COMPILED,
+    CROSS_ENTROPY,
+    COMPILED_CROSS_ENTROPY,
+    LIGER,
+    DENSE,
+    UNFUSED,
+)
 LEGEND = """\
 Forward and backward; medians. "ours" is the back end that the table picks. Each ratio is that contestant's \
 time over ours, so above 1 ours is faster. "eager" and "compiled" are the same maths in PyTorch."""
@@ -46,6 +67,7 @@ def judge(eager, replayed):
             "within 1.2× its time, at the shapes of CIFAR and Clothing1M",
             bounded("most", inverse(ratios(paper, CROSS_ENTROPY)), most=1.2),
         ),
+        against_unfused(eager),
     ]
 
 

@@ -25,7 +25,7 @@ def build(name, case, inputs):
         return mf.backend(name)(contestants.build(cases.OURS, case, inputs))
     if name == cases.COPY:
         return partial(torch.empty_like(logits).copy_, logits.detach())
-    if name == cases.COMPILED_CROSS_ENTROPY:
+    if name == cases.COMPILED_CROSS_ENTROPY and not case.width:
         compiled = torch.compile(lambda *pair: F.cross_entropy(*pair), fullgraph=True, dynamic=False)
         return contestants.training_step(compiled, logits, target)
     if name == cases.LIGER:

@@ -58,9 +58,12 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return buffer
 
 
+def empty_like(tensor: Tensor) -> Tensor:
+    return empty(tensor.shape, tensor.dtype)
+
+
 class _Held(Held):
-    def room_for(self, tensor: Tensor) -> Tensor:
-        return empty(tensor.shape, tensor.dtype)
+    room_for = staticmethod(empty_like)
 
 
 def saved_size(call: Call) -> int:
@@ -79,8 +82,10 @@ def elbo_forward(call: Elbo) -> tuple[Tensor, Tensor]:
     return loss, saved
 
 
-def elbo_backward(call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
-    gradients = _fresh(call, wanted)
+def elbo_backward(
+    call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[bool], room: Tensor | None = None
+) -> Gradients:
+    gradients = _fresh(call, wanted) if room is None else [room, *_fresh(call[1:], wanted[1:])]
     evidence = None if call.learner is None else empty((call.layout.nnz + rule.TOTALS,), torch.float32)
     held = _Held()
     _build.elbo_backward(

@@ -4,9 +4,11 @@ A kernel back end is a module with `NAME_forward(call) -> (result, saved)` and
 `NAME_backward(call, saved, upstream, wanted) -> gradients` for each job, with `saved_size(call)` and, as in
 rule.py, `update`.
 A job's inputs come first in its tuple; `wanted` and `gradients` have one entry for each of them.
+head.py builds the job `Head` on any of them. For that each has `empty_like`, and its `elbo_backward` takes a
+fifth argument: room that it may use for the gradient in the logits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +38,47 @@ class Elbo(NamedTuple):
     learner: Tensor | None  # a handle from masking_fast.learners
 
 
+class Head(NamedTuple):
+    """An `Elbo` whose logits are `F.linear` of its first three fields, which share a dtype."""
+
+    features: Tensor  # [B, D]
+    head_weight: Tensor  # [C, D]
+    head_bias: Tensor | None  # [C]
+    target: Tensor
+    theta: Tensor
+    leak: Tensor | None
+    weight: Tensor | None
+    layout: Layout
+    allowed: Tensor | None
+    alpha: float
+    beta: float
+    structure_weight: float
+    ignore_index: int | None
+    smoothing: float
+    reduction: int
+    sign: float
+    learner: Tensor | None
+    wanted: int  # a bit for each input, set if a backward pass may ask for its gradient
+
+    @classmethod
+    def of(cls, operands: tuple[Tensor, Tensor, Tensor | None], loss: Elbo) -> "Head":
+        inputs = *operands, *loss[1:5]
+        takes = [x is not None and x.requires_grad and torch.is_grad_enabled() for x in inputs]
+        fields: Any = *operands, *loss[1:], sum(int(want) << bit for bit, want in enumerate(takes))
+        return cls(*fields)
+
+    def foreseen(self) -> list[bool]:
+        return [bool(self.wanted >> bit & 1) for bit in range(7)]
+
+    def rows(self, logits: Tensor, rows: slice = slice(None)) -> Elbo:
+        """The loss of some rows, given their logits."""
+        theta = self.theta[rows] if self.theta.dim() == 2 else self.theta
+        return Elbo(logits, self.target[rows], theta, *self[5:-1])
+
+    def unfused(self) -> Elbo:
+        return self.rows(torch.nn.functional.linear(*self[:3]))
+
+
 class Product(NamedTuple):
     logits: Tensor
     theta: Tensor
@@ -56,20 +99,21 @@ class Sigmoid(NamedTuple):
     beta: float
 
 
-Call = Elbo | Product | Structure | Sigmoid
+Call = Elbo | Head | Product | Structure | Sigmoid
 Gradients = list[Tensor | None]
 
 # Each job's name, and how many of its first fields are inputs.
 JOBS: dict[type, tuple[str, int]] = {
     Elbo: ("elbo", 5),
+    Head: ("head", 7),
     Product: ("product", 3),
     Structure: ("structure", 1),
     Sigmoid: ("sigmoid", 1),
 }
 
 
-def check_saved(saved: Tensor, size: int) -> None:
-    if saved.dtype != torch.float32 or saved.numel() != size or not saved.is_contiguous():
+def check_saved(saved: Tensor, size: int, dtype: torch.dtype = torch.float32) -> None:
+    if saved.dtype != dtype or saved.numel() != size or not saved.is_contiguous():
         raise RuntimeError(
             "a tensor saved for backward has changed its dtype or shape; check saved-tensor hooks"
         )

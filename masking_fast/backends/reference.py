@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from masking_fast.backends.jobs import REDUCTIONS, Elbo, Product, Sigmoid, Structure
+from masking_fast.backends.jobs import REDUCTIONS, Elbo, Head, Product, Sigmoid, Structure
 from masking_fast.layout import Layout
 
 
@@ -27,18 +27,22 @@ def product(call: Product) -> Tensor:
     return _all_labels(log_p, log_transition(call.theta.to(log_p.dtype), call.layout), call.leak, call.layout)
 
 
-def elbo(call: Elbo) -> Tensor:
-    """-sum_j w_j t_j ln P(j | x) + m * structure_weight * K(s) for each row, reduced."""
-    layout, logits = call.layout, widen(call.logits)
+def elbo(call: Elbo, at_sources: Tensor | None = None) -> Tensor:
+    """-sum_j w_j t_j ln P(j | x) + m * structure_weight * K(s) for each row, reduced.
+
+    For hard targets, `at_sources` may stand for the logits: the log-softmax at `column_cells`' true classes.
+    """
+    layout, logits = call.layout, widen(call.logits) if at_sources is None else at_sources
     weight = logits.new_ones(layout.classes) if call.weight is None else call.weight
     live, label = live_labels(call.target, call.ignore_index)
     theta = call.theta.to(logits.dtype)
     log_s = log_transition(theta.where(live[:, None], 0) if theta.dim() == 2 else theta, layout)
-    log_p = logits.where(live[:, None], 0).log_softmax(1)
+    log_p = logits.where(live[:, None], 0).log_softmax(1) if at_sources is None else at_sources
 
     if label is not None and call.smoothing == 0:
         source, log_column = _columns(label, log_s, layout)
-        log_likelihood = _add_leak(_logsumexp(log_p.gather(1, source) + log_column), call.leak, layout)
+        picked = log_p.gather(1, source) if at_sources is None else at_sources
+        log_likelihood = _add_leak(_logsumexp(picked + log_column), call.leak, layout)
         loss = -_weighted(weight.index_select(0, label), log_likelihood)
     else:
         given = call.target.to(logits.dtype) if label is None else _one_hot(label, logits)
@@ -57,18 +61,21 @@ def elbo(call: Elbo) -> Tensor:
     return loss.sum() / mass.sum() if call.reduction == REDUCTIONS["mean"] else loss.sum()
 
 
-def posterior(
-    logits: Tensor, target: Tensor, theta: Tensor, leak: Tensor, layout: Layout, ignore_index: int
+def head(call: Head) -> Tensor:
+    return elbo(call.unfused())
+
+
+def joint(
+    logits: Tensor, target: Tensor, log_s: Tensor, leak: Tensor, layout: Layout, ignore_index: int
 ) -> Tensor:
-    """P(y | x, j), in proportion to P(j | y) softmax(z)[y]. An ignored or impossible label says nothing."""
-    logits = widen(logits)
-    live, label = target != ignore_index, target.where(target != ignore_index, 0)
-    source, log_column = _columns(label, log_transition(theta.to(logits.dtype), layout), layout)
-    column = torch.zeros_like(logits).scatter_add(1, source, log_column.exp())
-    emits = (1 - leak) * column + leak / layout.classes
-    log_p = logits.log_softmax(1)
-    joint = log_p + emits.log()
-    return joint.where(live[:, None] & (joint > -math.inf).any(1, keepdim=True), log_p).softmax(1)
+    """ln P(j | y) softmax(z)[y], whose softmax is P(y | x, j). Ignored or impossible labels say nothing."""
+    log_p, live = widen(logits).log_softmax(1), target != ignore_index
+    source, log_column = _columns(target.where(live, 0), log_s.to(log_p.dtype), layout)
+    floor = leak.to(log_p.dtype) / layout.classes
+    log_emits = ((1 - leak) * log_column.exp() + floor).log()
+    says = (live & ((floor > 0) | (log_p.gather(1, source) + log_emits > -math.inf).any(1)))[:, None]
+    elsewhere = floor.log().where(says, 0).expand_as(log_p)
+    return log_p + elsewhere.scatter_reduce(1, source, log_emits.where(says, 0), "amax")
 
 
 def widen(x: Tensor) -> Tensor:

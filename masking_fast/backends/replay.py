@@ -1,7 +1,7 @@
 """The reference in the shape of a kernel back end: its backward pass runs the formulas again.
 
-It serves the backward passes that kernels cannot, such as `create_graph=True`, and
- a loss that learns where no kernel can.
+It serves the backward passes that kernels cannot, such as `create_graph=True`, and a loss that learns where
+no kernel can.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from masking_fast.backends import reference, rule
-from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients
+from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Head
 
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
 
@@ -24,7 +24,13 @@ def elbo_forward(call: Elbo) -> tuple[Tensor, Tensor]:
     return reference.elbo(call), call.logits.new_zeros(1, dtype=torch.float32)
 
 
-def backward(call: Call, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
+def empty_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape)
+
+
+def backward(
+    call: Call, saved: Tensor, upstream: Tensor, wanted: Sequence[bool], room: Tensor | None = None
+) -> Gradients:
     formula = getattr(reference, JOBS[type(call)][0])
     create_graph = torch.is_grad_enabled()
     # The body of an operator runs with autograd switched off in the dispatcher.
@@ -41,8 +47,8 @@ def backward(call: Call, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]
         )
     found = dict(zip(inputs, pulled, strict=True))
     gradients: Gradients = [found.get(name) for name in call._fields[: len(wanted)]]
-    if isinstance(call, Elbo) and call.learner is not None:
-        gradients.append(rule.evidence(call))
+    if isinstance(call, Elbo | Head) and call.learner is not None:
+        gradients.append(rule.evidence(call.unfused() if isinstance(call, Head) else call))
     return gradients
 
 

@@ -3,7 +3,7 @@
 docs/maths.md gives the reason for each part. csrc/maths/learning.h holds the same constants.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,28 +56,37 @@ def start(layout: Layout, allowed: Tensor | None, given: Transition | None, lear
 @torch.no_grad()
 def evidence(call: Elbo) -> Tensor:
     """`[nnz + TOTALS]`: what a batch says. Soft targets share a sample out among their labels."""
-    layout, cells, leak = call.layout, call.layout.cells(), call.leak
+    cells, p = call.layout.cells(), reference.widen(call.logits).softmax(1)
+    label, largest = reference.live_labels(call.target, call.ignore_index)[1], p.amax(1, keepdim=True)
+    if label is not None:
+        source = cells.row_of[reference.column_cells(label, call.layout)[0]].long()
+        return hard_evidence(call, p.gather(1, source), largest)
+    live, given = largest.isfinite(), call.target.to(p.dtype).clamp(min=0)
+    p, given = p.where(live, 0), (given / given.sum(1, keepdim=True)).nan_to_num(0, 0, 0) * live
+    s = reference.log_transition(call.theta.to(p.dtype), call.layout).exp()
+    emitted = torch.zeros_like(p).index_add(1, cells.label_of, p[:, cells.row_of] * s)
+    votes = ((p**SHARPNESS)[:, cells.row_of] * given[:, cells.label_of]).sum(0)
+    return _with_totals(call, votes, given, emitted, largest.where(live, 0))
+
+
+@torch.no_grad()
+def hard_evidence(call: Elbo, at_sources: Tensor, largest: Tensor) -> Tensor:
+    """From each row's probabilities at the true classes of `reference.column_cells`, and its largest."""
     live, label = reference.live_labels(call.target, call.ignore_index)
-    p = reference.widen(call.logits).softmax(1)
-    live = live & p.isfinite().all(1)
-    p = p.where(live[:, None], 0)
-    votes, s = p**SHARPNESS, reference.log_transition(call.theta.to(p.dtype), layout).exp()
-    if label is None:
-        given = call.target.to(p.dtype).clamp(min=0)
-        given = (given / given.sum(1, keepdim=True)).nan_to_num(0, 0, 0) * live[:, None]
-        emitted = torch.zeros_like(p).index_add(1, cells.label_of, p[:, cells.row_of] * s)
-        votes = (votes[:, cells.row_of] * given[:, cells.label_of]).sum(0)
-    else:
-        given = live[:, None].to(p.dtype)
-        cell, present = reference.column_cells(label, layout)
-        source = cells.row_of[cell].long()
-        emitted = (p.gather(1, source) * s[cell] * present).sum(1, keepdim=True)
-        votes = s.new_zeros(layout.nnz).index_add(
-            0, cell.flatten(), (votes.gather(1, source) * present).flatten()
-        )
-    floor = leak / layout.classes  # type: ignore[operator]  # a loss that learns has a leak
-    leaked = floor / ((1 - leak) * emitted + floor).clamp(min=TINY)  # type: ignore[operator]
-    weight = given * p.amax(1, keepdim=True) ** 2
+    cell, present = reference.column_cells(label, call.layout)  # type: ignore[arg-type]
+    live = live[:, None] & largest.isfinite()
+    p = at_sources.where(live & present, 0)
+    s = reference.log_transition(call.theta.to(p.dtype), call.layout).exp()
+    votes = torch.zeros_like(s).index_add(0, cell.flatten(), (p**SHARPNESS).flatten())
+    return _with_totals(
+        call, votes, live.to(p.dtype), (p * s[cell]).sum(1, keepdim=True), largest.where(live, 0)
+    )
+
+
+def _with_totals(call: Elbo, votes: Tensor, given: Tensor, emitted: Tensor, largest: Tensor) -> Tensor:
+    leak: Any = call.leak  # a loss that learns has one
+    floor = leak / call.layout.classes
+    leaked, weight = floor / ((1 - leak) * emitted + floor).clamp(min=TINY), given * largest**2
     return torch.cat([votes, torch.stack([(weight * leaked).sum(), weight.sum(), given.sum()])]).float()
 
 

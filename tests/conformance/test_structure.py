@@ -37,7 +37,11 @@ def test_transition_structure(draw, dtype, per_sample, tempering):
 
 @pytest.mark.parametrize(
     ("support", "batch"),
-    [(mf.Mask.tridiagonal(10), 0), (mf.Mask.tridiagonal(301), 131), (masks.one_wide_row(4200), 2)],
+    [
+        (mf.Mask.tridiagonal(10), 0),
+        (mf.Mask.tridiagonal(301), 131),
+        pytest.param(masks.one_wide_row(4200), 2, marks=pytest.mark.large),
+    ],
     ids=["empty", "many-narrow-rows", "one-wide-row"],
 )
 def test_transition_structure_shapes(draw, support, batch):

@@ -5,7 +5,16 @@ import torch
 from kit import masks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-DIFFERENTIABLE = ("logits", "transition_logits", "target", "leak", "s")
+DIFFERENTIABLE = (
+    "logits",
+    "features",
+    "head_weight",
+    "head_bias",
+    "transition_logits",
+    "target",
+    "leak",
+    "s",
+)
 
 # What can be switched on in `draw`, each a path of its own through the kernels.
 ELBO_FEATURES = {

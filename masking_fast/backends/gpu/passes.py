@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from masking_fast import value_checks
-from masking_fast.backends import jobs, rule
+from masking_fast.backends import jobs, replay, rule
 from masking_fast.backends.gpu import plans, table
 from masking_fast.backends.gpu.kernels import Backward, Forward, Kernels, Stage
 from masking_fast.backends.jobs import REDUCTIONS, Call, Elbo, Gradients, Product, Sigmoid, Structure
@@ -33,6 +33,8 @@ def card_of(device: torch.device) -> str:
 class Passes:
     """A back end, from its name in the table and its kernels."""
 
+    empty_like = staticmethod(replay.empty_like)
+
     def __init__(self, name: str, kernels: Kernels, tiles: table.Table) -> None:
         self.name, self.kernels, self.tiles = name, kernels, tiles
         self._forward_plan = lru_cache(1024)(self._plan_forward)
@@ -50,7 +52,9 @@ class Passes:
     def product_forward(self, call: Product) -> tuple[Tensor, Tensor]:
         return self._forward(_as_elbo(call), call.logits.shape, None)
 
-    def elbo_backward(self, call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
+    def elbo_backward(
+        self, call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[bool], room: Tensor | None = None
+    ) -> Gradients:
         call, shape = _in_one_piece(call), _shape(call)
         logits, pitch = call.logits, shape.nnz + rule.TOTALS
         if shape.rows == 0:
@@ -61,7 +65,9 @@ class Passes:
         ordered = tallied and not shape.per_sample and must_repeat()
         plan = self._backward_plan(shape, logits.device, logits.itemsize, ordered)
         jobs.check_saved(saved, plan.saved.size)
-        gradients = [None if x is None else x.new_empty(x.shape) for x in _those(call, wanted[:3])]
+        fresh = _those(call, [wanted[0] and room is None, *wanted[1:3]])
+        gradients = [None if x is None else x.new_empty(x.shape) for x in fresh]
+        gradients[0] = gradients[0] if room is None else room
         scratch = tallies = leak = None
         if shape.dense:
             scratch = saved.new_empty(plan.grid.blocks * plan.grid.height * plan.planes * shape.classes)

@@ -1,0 +1,76 @@
+"""Scores for very many classes, a chunk of rows at a time: making them, and finding the largest."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+LEAST_ROWS = 96
+ROWS_PER_CELL = 8  # of the mean row of a support, since a loss pays O(nnz) for each chunk
+# For the CPU and for a card: the logits that hide a chunk's overhead, and the rows that fill a product.
+LEAST_LOGITS, AMPLE_ROWS = (2**21, 2**26), (512, 4096)
+_IN_CACHE, _RUN = 2**19, 64
+
+
+def most_rows(head_weight: Tensor, nnz: int = 0) -> int:
+    """Of a chunk. Each reads the head and adds to its gradient, so a wide head has more."""
+    (classes, width), card = head_weight.shape, int(not head_weight.is_cpu)
+    for_cells, for_products = ROWS_PER_CELL * nnz // classes, min(2 * width, AMPLE_ROWS[card])
+    rows = max(LEAST_ROWS, LEAST_LOGITS[card] // classes, for_cells, for_products)
+    return 2 * rows if head_weight.element_size() == 2 else rows  # in the same bytes
+
+
+def split(rows: int, most: int) -> list[slice]:
+    """Chunks of even sizes, the first being the largest."""
+    size = -(-rows // max(-(-rows // most), 1))
+    return [slice(top, min(top + size, rows)) for top in range(0, rows, max(size, 1))]
+
+
+def logits(
+    features: Tensor, head_weight: Tensor, head_bias: Tensor | None, room: Tensor | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's rows and their logits. All lie in `room`, whose length is that of the first chunk."""
+    pieces = split(len(features), most_rows(head_weight) if room is None else len(room))
+    if room is None:
+        room = features.new_empty(pieces[0].stop if pieces else 0, len(head_weight))
+    for rows in pieces:
+        out = room[: rows.stop - rows.start]
+        if head_bias is None:
+            yield rows, torch.mm(features[rows], head_weight.T, out=out)
+        else:
+            yield rows, torch.addmm(head_bias, features[rows], head_weight.T, out=out)
+
+
+def pull_back(
+    slopes: Tensor, rows: slice, features: Tensor, head_weight: Tensor, gradients: list[Tensor | None]
+) -> None:
+    """From a chunk's gradient in its logits, its part of those in the features, the weight and the bias."""
+    in_features, in_weight, in_bias = gradients
+    if in_features is not None:
+        in_features[rows] = slopes @ head_weight
+    if in_weight is not None:
+        _add_product(in_weight, slopes.T, features[rows], first=rows.start == 0)
+    if in_bias is not None:
+        _add_product(in_bias[None], slopes.new_ones(1, len(slopes)), slopes, first=rows.start == 0)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+        return
+    # 16-bit products are summed in float32: on the CPU, in pieces that stay in its cache.
+    for piece in split(len(total), max(_IN_CACHE // total.shape[1], 1) if total.is_cpu else len(total)):
+        (total[piece].copy_ if first else total[piece].add_)(left[piece] @ right)
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`scores.topk(k, 1)`. They lie in the k runs with the largest maxima, which are quick to find."""
+    rows, classes = scores.shape
+    runs = classes // _RUN
+    if runs < 4 * k:
+        return scores.topk(k, 1)
+    best = scores[:, : runs * _RUN].unflatten(1, (runs, _RUN)).amax(2).topk(k, 1, sorted=False).indices
+    within, rest = (torch.arange(*span, device=scores.device) for span in ([_RUN], [runs * _RUN, classes]))
+    candidates = torch.cat([(best[:, :, None] * _RUN + within).flatten(1), rest.expand(rows, -1)], 1)
+    values, places = scores.gather(1, candidates).topk(k, 1)
+    return values, candidates.gather(1, places)

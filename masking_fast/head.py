@@ -1,0 +1,81 @@
+"""The classifier head and the drop-in loss as one module."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from masking_fast import checks, chunks, fusion
+from masking_fast.backends import reference
+from masking_fast.loss import Criterion
+from masking_fast.mask import Mask, positive
+
+
+class TopK(NamedTuple):
+    """`[..., k]` each, likeliest first."""
+
+    probabilities: Tensor
+    classes: Tensor
+
+
+class LinearMaskingLoss(Criterion):
+    """`nn.Linear(in_features, C)` and then `MaskingLoss(mask)`, with no tensor of all the logits.
+
+    The head is `self.linear`: give its parameters to the optimiser. Other keywords are `MaskingLoss`'s.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        mask: Mask,
+        *,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(mask, **options)
+        width = positive("in_features", in_features)
+        self.linear = nn.Linear(width, mask.num_classes, bias, device, dtype)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """`input` is `[..., in_features]`, and `target` class numbers `[...]` or soft targets `[..., C]`."""
+        operands = self._operands(input)
+        target = checks.head_target(target, input, self._mask.num_classes)
+        trained = any(x is not None and x.requires_grad for x in operands)
+        call, _ = self._job(fusion.phantom(operands[0], self._mask.num_classes), target, trained)
+        return fusion.run(operands, call, input.shape[:-1])
+
+    def topk(self, features: Tensor, k: int = 1) -> TopK:
+        """The likeliest true classes, by `P(true class | input)`."""
+        return self._likeliest(features, None, k)
+
+    def posterior(self, features: Tensor, target: Tensor, k: int = 1) -> TopK:
+        """The likeliest true classes, by `P(true class | input, given label)`."""
+        return self._likeliest(features, target, k)
+
+    def to_linear(self) -> nn.Linear:
+        """A copy of the head, which gives the logits of the true classes with no need of this library."""
+        return copy.deepcopy(self.linear)
+
+    def _operands(self, features: Tensor) -> fusion.Operands:
+        return checks.head_operands(features, self.linear.weight, self.linear.bias, self._mask.num_classes)
+
+    @torch.no_grad()
+    def _likeliest(self, features: Tensor, target: Tensor | None, k: int) -> TopK:
+        operands, classes = self._operands(features), self._mask.num_classes
+        k, joint = checks.top_count(k, classes), None
+        if target is not None:
+            target = checks.head_target(target, features, classes)
+            joint = self._joint(
+                checks.target_rows(target, fusion.phantom(operands[0], classes), features.device)
+            )
+        like = reference.widen(operands[0].new_empty(1)).expand(len(operands[0]), k)
+        found = TopK(like.new_empty(like.shape), like.new_empty(like.shape, dtype=torch.int64))
+        for rows, logits in chunks.logits(*operands):
+            scores = reference.widen(logits) if joint is None else joint(logits, rows)
+            values, found.classes[rows] = chunks.top_k(scores, k)
+            total = scores.sub_(values[:, :1]).exp_().sum(1, keepdim=True)
+            found.probabilities[rows] = (values - values[:, :1]).exp() / total
+        return TopK(*(part.view(*features.shape[:-1], k) for part in found))

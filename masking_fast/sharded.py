@@ -1,0 +1,108 @@
+"""`LinearMaskingLoss` with its head split by class across ranks."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from masking_fast import checks, fusion, shards, value_checks
+from masking_fast.backends import choose, reference, rule
+from masking_fast.backends.jobs import Elbo
+from masking_fast.head import TopK
+from masking_fast.loss import Criterion
+from masking_fast.mask import Mask, positive
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class ShardedLinearMaskingLoss(Criterion):
+    """Each rank gives its own rows and gets their loss, with the gradients that DDP would give it.
+
+    The parameters of `self.linear` are DTensors, sharded by class over the one-dimensional `mesh`; keep them
+    out of DDP. Every rank must make the same calls. Other keywords are `MaskingLoss`'s.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        mask: Mask,
+        mesh: "DeviceMesh",
+        *,
+        bias: bool = True,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        from torch.distributed import tensor  # It takes a second to load.
+
+        if getattr(mesh, "ndim", None) != 1:
+            raise ValueError(f"mesh must be a DeviceMesh of one dimension, got {mesh!r}")
+        # Every rank sees every row's evidence, so there is nothing to synchronise.
+        super().__init__(mask, process_group=None, sync=False, **options)
+        self._refuse_smoothing()
+        self.linear = nn.Linear(positive("in_features", in_features), mask.num_classes, bias, "meta", dtype)
+        seed = int(torch.randint(2**62, ())) + mesh.get_local_rank()  # Ranks are often seeded alike.
+        generator, bound = torch.Generator(mesh.device_type).manual_seed(seed), in_features**-0.5
+        for name, whole in list(self.linear.named_parameters()):
+            shard: Any = tensor.empty(
+                whole.shape, dtype=whole.dtype, device_mesh=mesh, placements=[tensor.Shard(0)]
+            )
+            shard.to_local().uniform_(-bound, bound, generator=generator)
+            setattr(self.linear, name, nn.Parameter(shard))
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """`input` is `[..., in_features]`, and `target` class numbers `[...]`."""
+        self._refuse_smoothing()
+        operands, first, group = self._shard(input)
+        target = checks.head_target(target, input, self._mask.num_classes)
+        if target.is_floating_point():
+            raise ValueError(f"target must hold class numbers for a sharded head, got {target.dtype}")
+        trained = any(x is not None and x.requires_grad for x in operands)
+        call, _ = self._job(fusion.phantom(operands[0], self._mask.num_classes), target, trained)
+
+        batch, layout = shards.Batch.of(call.target, group), call.layout
+        everyone = value_checks.labels(batch.gather(call.target), layout.classes, call.ignore_index)
+        live, label = reference.live_labels(everyone, call.ignore_index)
+        columns = layout.cells().row_of[reference.column_cells(label, layout)[0]].long() - first  # type: ignore[arg-type]
+        learn = None if call.learner is None else partial(self._learn_from, call._replace(target=everyone))
+        with torch.autocast(input.device.type, enabled=False):
+            log_p = shards.LogSoftmaxAt.apply(*operands, shards.Wanted(batch, columns, live, learn))
+        loss = reference.elbo(call, log_p)
+        return loss if call.reduction else loss.reshape(input.shape[:-1])
+
+    @torch.no_grad()
+    def topk(self, features: Tensor, k: int = 1) -> TopK:
+        """The likeliest true classes of this rank's rows, by `P(true class | input)`."""
+        operands, first, group = self._shard(features)
+        found = shards.top_k(*operands, first, checks.top_count(k, self._mask.num_classes), group)
+        return TopK(*(part.view(*features.shape[:-1], k) for part in found))
+
+    def to_linear(self) -> nn.Linear:
+        """The whole head as a plain `nn.Linear`, on every rank."""
+        linear = nn.Linear(
+            self.linear.in_features, self.linear.out_features, self.linear.bias is not None, "meta"
+        )
+        pieces: dict[str, Any] = self.linear.state_dict()
+        linear.load_state_dict(
+            {name: piece.full_tensor().clone() for name, piece in pieces.items()}, assign=True
+        )
+        return linear
+
+    def _shard(self, features: Tensor) -> tuple[fusion.Operands, int, Any]:
+        """The operands of this rank's classes, the number of the first, and the ranks."""
+        linear: Any = self.linear
+        mesh, weight = linear.weight.device_mesh, linear.weight.to_local()
+        bias = None if linear.bias is None else linear.bias.to_local()
+        first = -(-self._mask.num_classes // mesh.size()) * mesh.get_local_rank()  # as torch.chunk cuts
+        return checks.head_operands(features, weight, bias, len(weight)), first, mesh.get_group()
+
+    def _learn_from(self, call: Elbo, at_sources: Tensor, largest: Tensor) -> None:
+        self._learn(rule.hard_evidence(call, at_sources, largest), choose(call.logits))
+
+    def _refuse_smoothing(self) -> None:
+        if self.label_smoothing:
+            raise ValueError(
+                f"label_smoothing must be 0 for a sharded head, got {self.label_smoothing}: ranks would have "
+                "to exchange every logit"
+            )
