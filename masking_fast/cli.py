@@ -3,16 +3,22 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from masking_fast.data.errors import InputError
+from masking_fast.data.errors import USER_ERRORS
 from masking_fast.train.methods import method_names
-from masking_fast.train.settings import Settings
+from masking_fast.train.reproduce.paper import COMPARISONS
+from masking_fast.train.settings import CHOICES, Settings
 
-TRAIN_EXTRA_MODULES = {"PIL", "accelerate", "safetensors", "sklearn", "timm", "torchvision"}
+TRAIN_EXTRA_MODULES = {
+    *("PIL", "accelerate", "charset_normalizer", "matplotlib", "safetensors"),
+    *("sklearn", "timm", "tomlkit", "torchvision"),
+}
 
 app = typer.Typer(
     help="Train classifiers on noisy labels with MASKING.",
@@ -35,65 +41,148 @@ def demo(
         run_demo(out)
 
 
+def _read_config(context: typer.Context, file: Path | None) -> None:
+    """The file's values become the defaults, so they are parsed as flags are, and flags overrule them."""
+    if file is not None:
+        with _one_line_errors():
+            from masking_fast.train.config import read_config
+
+            context.default_map = read_config(file)
+
+
+def _option(panel: str, help: str, *names: str, default: str | bool = True, **more: Any) -> Any:
+    return typer.Option(*names, help=help, show_default=default, rich_help_panel=panel, **more)
+
+
+def _one_of(name: str) -> str:
+    return f"One of: {', '.join(CHOICES[name])}."
+
+
+_data, _method, _model, _training, _running = (
+    partial(_option, panel) for panel in ("Data", "Method", "Model", "Training", "Running")
+)
+RECIPE = "the recipe's"
+
+# The options that `train` and `reproduce` share.
+TrainLimit = Annotated[int | None, _data("Train on a fixed random sample of this many images.")]
+Model = Annotated[str | None, _model("Any timm name, or tiny-cnn, small-cnn or paper-cnn.", default=RECIPE)]
+Pretrained = Annotated[bool | None, _model("Start from the model's published weights.", default=RECIPE)]
+ImageSize = Annotated[int | None, _model("Side of the input in pixels.", default=RECIPE)]
+Epochs = Annotated[int | None, _training("Passes over the training images.", default=RECIPE)]
+BatchSize = Annotated[int | None, _training("Images in one pass of one process.", default=RECIPE)]
+Precision = Annotated[str | None, _running(_one_of("precision"), default="the device's fastest")]
+Compile = Annotated[bool, _running("Run the model through torch.compile.")]
+Workers = Annotated[int | None, _running("Processes that decode images.", default="one for each core")]
+
+
 @app.command()
 def train(
+    context: typer.Context,
     data: Annotated[
-        Path, typer.Argument(metavar="DATA", help="Folder with train/CLASS/IMAGE and test/CLASS/IMAGE.")
+        str, typer.Argument(metavar="DATA", help="cifar10, cifar100, or a folder of class folders or lists.")
     ],
-    out: Annotated[Path, typer.Option(metavar="RUN", help="Folder for the results.")],
-    method: Annotated[str, typer.Option(help=f"One of: {', '.join(method_names())}.")] = Settings.method,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="Folder for the checkpoint and the results.")],
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="TOML settings, which flags overrule.", callback=_read_config, is_eager=True
+        ),
+    ] = None,
+    labels: Annotated[str | None, _data("Train on this table of path,label.", metavar="FILE")] = None,
+    noise: Annotated[str | None, _data("Corrupt the training labels: tridiagonal, column or block.")] = None,
+    train_limit: TrainLimit = None,
+    flip: Annotated[bool, _data("Mirror training images. Turn it off for digits and text.")] = Settings.flip,
+    method: Annotated[str, _method(f"One of: {', '.join(method_names())}.")] = Settings.method,
     mask: Annotated[
         str | None,
-        typer.Option(
-            help="Possible flips: tridiagonal, column, block, identity or full.", show_default="the noise's"
+        _method(
+            "Possible flips: tridiagonal, column, block, identity, full or clothing1m.", default="the noise's"
         ),
     ] = None,
-    noise: Annotated[
-        str | None, typer.Option(help="Corrupt the training labels first: tridiagonal, column or block.")
-    ] = None,
-    model: Annotated[
+    estimate: Annotated[
         str | None,
-        typer.Option(
-            help="Any timm name, or small-cnn.", show_default="small-cnn up to 64 px, else resnet18"
-        ),
+        _method(f"How a noisy run estimates the transition. {_one_of('estimate')}", default="the method's"),
     ] = None,
-    pretrained: Annotated[
-        bool, typer.Option("--pretrained", help="Start from the model's published weights.")
-    ] = Settings.pretrained,
-    image_size: Annotated[
-        int | None, typer.Option(help="Side of the input in pixels.", show_default="from data and model")
+    noisy_run: Annotated[
+        str | None,
+        _method("Where that noisy run is, or is to be made.", default="RUN/noisy", metavar="FOLDER"),
     ] = None,
-    epochs: Annotated[int, typer.Option(help="Passes over the training images.")] = Settings.epochs,
-    batch_size: Annotated[
-        int | None, typer.Option(help="Images per step.", show_default="from data and model")
-    ] = None,
+    model: Model = None,
+    pretrained: Pretrained = None,
+    image_size: ImageSize = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = None,
+    accumulate: Annotated[int, _training("Passes whose gradients make one step.")] = Settings.accumulate,
+    optimizer: Annotated[str | None, _training(_one_of("optimizer"), default=RECIPE)] = None,
     learning_rate: Annotated[
-        float | None,
-        typer.Option("--learning-rate", "--lr", help="Peak learning rate.", show_default="from the model"),
+        float | None, _training("Peak learning rate.", "--learning-rate", "--lr", default=RECIPE)
     ] = None,
-    no_flip: Annotated[
-        bool, typer.Option("--no-flip", help="Never mirror images: for digits and text.")
-    ] = not Settings.flip,
-    seed: Annotated[int, typer.Option(help="Fixes the noise, weights and batches.")] = Settings.seed,
+    momentum: Annotated[
+        float | None, _training("SGD's momentum, or AdamW's first beta.", default=RECIPE)
+    ] = None,
+    weight_decay: Annotated[
+        float | None, _training("Of weights, not biases or gains.", default=RECIPE)
+    ] = None,
+    schedule: Annotated[str | None, _training(_one_of("schedule"), default=RECIPE)] = None,
+    seed: Annotated[int, _training("Fixes the noise, weights and batches.")] = Settings.seed,
+    precision: Precision = None,
+    compile: Compile = Settings.compile,
+    workers: Workers = None,
+    checkpoint_every: Annotated[
+        float, _running("Time between checkpoints within an epoch.", metavar="SECONDS")
+    ] = Settings.checkpoint_every,
+    tracker: Annotated[
+        list[str] | None, _running("Log to tensorboard, wandb, mlflow or another. Repeatable.")
+    ] = None,
 ) -> None:
-    """Train an image classifier on class folders, and learn how their labels flip."""
+    """Train an image classifier, and learn how its labels flip. The same command continues a stopped run."""
     with _one_line_errors():
-        settings = Settings(
-            method=method,
-            mask=mask,
-            noise=noise,
-            model=model,
-            pretrained=pretrained,
-            image_size=image_size,
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            flip=not no_flip,
-            seed=seed,
-        )
+        settings = Settings(**_settings_in(context) | {"tracker": tuple(tracker or ())})
         from masking_fast.train.run import run_training
 
-        run_training(data, out, settings)
+        run_training(out, settings)
+
+
+@app.command()
+def reproduce(
+    context: typer.Context,
+    experiment: Annotated[
+        str, typer.Argument(metavar="EXPERIMENT", help=f"One of: {', '.join(COMPARISONS)}.")
+    ],
+    data: Annotated[
+        str | None, typer.Option(help="A copy of the data.", show_default="CIFAR is downloaded")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Folder for runs, table and curves.", show_default="runs/EXPERIMENT-BUDGET"),
+    ] = None,
+    budget: Annotated[str, typer.Option(help="small, for a CPU, or paper.")] = "small",
+    seeds: Annotated[int, typer.Option(help="Runs of each method.")] = 3,
+    only: Annotated[
+        list[str] | None, typer.Option("--method", help="Run only this one. Repeatable.", show_default="all")
+    ] = None,
+    train_limit: TrainLimit = None,
+    model: Model = None,
+    pretrained: Pretrained = None,
+    image_size: ImageSize = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = None,
+    precision: Precision = None,
+    compile: Compile = Settings.compile,
+    workers: Workers = None,
+) -> None:
+    """Run one of the paper's comparisons: every method, several seeds, a table and curves. It resumes."""
+    with _one_line_errors():
+        from masking_fast.train.reproduce.runs import run_comparison
+
+        out = out or Path("runs", f"{experiment}-{budget}")
+        run_comparison(experiment, out, budget, seeds, only or [], _settings_in(context))
+
+
+def _settings_in(context: typer.Context) -> dict[str, Any]:
+    """The command's options that are settings of a run, where they have a value."""
+    names = {field.name for field in fields(Settings)}
+    return {name: value for name, value in context.params.items() if name in names and value is not None}
 
 
 @app.command()
@@ -128,7 +217,7 @@ def _one_line_errors() -> Iterator[None]:
         if module not in TRAIN_EXTRA_MODULES:
             raise
         _fail(f'this command needs {module}: run pip install ".[train]" in the masking-fast checkout')
-    except (InputError, FloatingPointError, OSError) as error:
+    except USER_ERRORS as error:
         _fail(str(error))
 
 

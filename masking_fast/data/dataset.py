@@ -1,33 +1,106 @@
 """What every layout is read into."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import median_low
+from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
-ImageSource = str | np.ndarray
-"""The path of an image file, or uint8 pixels."""
+from masking_fast.data.errors import InputError
+from masking_fast.data.images import ImageSource, content, decode
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Split:
-    """Images and their labels, `[N]` class indices. `names` identify the samples in a run's files."""
+    """Images and their labels, `[N]` class indices. `names` identify the samples in a run's files.
+
+    `original` holds the data's own labels, where others have replaced them.
+    If the images come from a list, `lines` holds their line numbers in `list_file`.
+    """
 
     names: Sequence[str]
     images: Sequence[ImageSource]
     labels: Tensor
+    original: Tensor | None = None
+    list_file: str = ""
+    lines: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.names)
 
+    def original_labels(self) -> Tensor:
+        return self.labels if self.original is None else self.original
 
-@dataclass(frozen=True)
+    def relabelled(self, labels: Tensor) -> "Split":
+        return replace(self, labels=labels, original=self.original_labels())
+
+    def select(self, rows: Sequence[int]) -> "Split":
+        index = torch.tensor(rows, dtype=torch.long)
+        return replace(
+            self,
+            names=[self.names[row] for row in rows],
+            images=[self.images[row] for row in rows],
+            labels=self.labels[index],
+            original=None if self.original is None else self.original[index],
+            lines=[self.lines[row] for row in rows] if self.lines else (),
+        )
+
+    def read(self, row: int, reader: Callable[[ImageSource], T]) -> T:
+        """What `reader` makes of one image. If it cannot, the error names the line that listed the image."""
+        try:
+            return reader(self.images[row])
+        except InputError as error:
+            if not self.lines:
+                raise
+            raise InputError(f"{self.list_file}, line {self.lines[row]}: {error}") from error
+
+    def sample(self, reader: Callable[[ImageSource], T], count: int = 32) -> list[T]:
+        """What `reader` makes of about `count` evenly spaced images."""
+        return [self.read(row, reader) for row in range(0, len(self), max(1, len(self) // count))]
+
+    def typical_side(self) -> int:
+        """The median shorter side of a sample of the images."""
+        return median_low(self.sample(lambda source: min(decode(source).shape[:2])))
+
+
+@dataclass(frozen=True, eq=False)
 class Dataset:
-    """Two splits over the same classes. `notes` tell the user of choices made while reading them."""
+    """Splits over the same classes. `notes` tell the user of choices made while reading them.
 
-    source: str
+    `clean` is a second training split with trusted labels. `name` marks data that has a recipe of its own.
+    """
+
     classes: list[str]
     train: Split
     test: Split
+    validation: Split | None = None
+    clean: Split | None = None
+    name: str | None = None
     notes: Sequence[str] = ()
+
+    def limited(self, count: int) -> "Dataset":
+        """With at most `count` images in each training split: always the same ones, drawn at random."""
+
+        def sample(split: Split) -> Split:
+            return split.select(np.sort(np.random.default_rng(0).permutation(len(split))[:count]).tolist())
+
+        return replace(self, train=sample(self.train), clean=self.clean and sample(self.clean))
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the classes, names, labels and a sample of the pixels. Moving the data leaves it alone."""
+        digest = hashlib.sha256(json.dumps(self.classes).encode())
+        for split in filter(None, (self.train, self.test, self.validation, self.clean)):
+            digest.update(json.dumps(list(split.names)).encode())
+            digest.update(torch.stack([split.labels, split.original_labels()]).numpy().tobytes())
+        for image in self.train.sample(content):
+            digest.update(image)
+        return digest.hexdigest()

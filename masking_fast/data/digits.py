@@ -17,4 +17,4 @@ def read_digits() -> Dataset:
         Split([str(row) for row in rows], list(pixels[rows]), torch.from_numpy(digits.target[rows]).long())
         for rows in map(np.sort, parts)
     )
-    return Dataset("sklearn.datasets.load_digits", [str(name) for name in digits.target_names], train, test)
+    return Dataset([str(name) for name in digits.target_names], train, test)

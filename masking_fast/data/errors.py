@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad data or settings. The message names the cause, and the command prints it with no traceback."""
 
 
+USER_ERRORS = (InputError, FloatingPointError, OSError)
+"""What the user can mend: bad input, a run that diverged, a full disk. Anything else is a bug."""
+
+
 def require_known(kind: str, name: str, known: Collection[str]) -> None:
     """Raise unless `name` is one of `known`, with the choices or, where they are many, the nearest."""
     if name in known:

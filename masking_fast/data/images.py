@@ -1,34 +1,49 @@
 """Any image, decoded to upright 8-bit RGB."""
 
-from collections.abc import Sequence
-from statistics import median_low
+import io
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from masking_fast.data.dataset import ImageSource
 from masking_fast.data.errors import InputError
 
+ImageSource = str | np.ndarray
+"""The path of an image file, or uint8 pixels."""
 
-def open_image(source: ImageSource, at_least: int | None = None) -> Image.Image:
-    """Decode `source`. A large JPEG may come reduced to `at_least` pixels a side, which is much faster."""
+# HEIC is listed though Pillow cannot read it, so that such photos are reported, not left out.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+
+
+def content(source: ImageSource) -> bytes:
+    """The image as it is stored."""
     if isinstance(source, np.ndarray):
-        return _to_rgb(Image.fromarray(source))
+        return source.tobytes()
     try:
-        with Image.open(source) as image:
+        return Path(source).read_bytes()
+    except (OSError, ValueError) as error:
+        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+        raise InputError(f"cannot read the image {source}: {cause}") from error
+
+
+def decode(source: ImageSource, at_least: int | None = None) -> np.ndarray:
+    """`[H, W, 3]`. A large JPEG may come reduced to `at_least` pixels a side, which is much faster."""
+    if isinstance(source, np.ndarray):
+        return np.array(_to_rgb(Image.fromarray(source)))
+    stored = content(source)
+    try:
+        with Image.open(io.BytesIO(stored)) as image:
             if at_least:
                 image.draft(None, (at_least, at_least))
             ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+            return np.array(_to_rgb(image))
     except UnidentifiedImageError as error:
         raise InputError(f"cannot read the image {source}: it is broken, or in an unknown format") from error
     except Exception as error:  # Pillow's decoders raise many types on a damaged file.
         raise InputError(f"cannot read the image {source}: {error}") from error
-
-
-def typical_side(images: Sequence[ImageSource], sample: int = 32) -> int:
-    """The median shorter side of about `sample` evenly spaced images."""
-    return median_low(min(open_image(image).size) for image in images[:: max(1, len(images) // sample)])
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

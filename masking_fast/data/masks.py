@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from masking_fast.data import clothing1m
 from masking_fast.data.cifar100 import SUPERCLASS_OF
 from masking_fast.data.errors import InputError, require_known
 from masking_fast.mask import Mask
@@ -20,7 +21,7 @@ def named_mask(name: str, classes: list[str]) -> Mask:
         )
     try:
         return build(classes)
-    except ValueError as error:  # Too many cells.
+    except ValueError as error:  # Too many cells, or classes that it is not for.
         raise InputError(f"cannot build the {name} mask: {error}") from error
 
 
@@ -39,4 +40,5 @@ MASKS: dict[str, tuple[Callable[[list[str]], Mask], int]] = {
     "block": (_block, BLOCK_SIZE),
     "identity": (Mask.identity, 1),
     "full": (Mask.full, 1),
+    clothing1m.CLOTHING1M: (lambda classes: Mask.from_pairs(clothing1m.flips(classes), classes), 1),
 }

@@ -1,173 +1,186 @@
 """Batches of uint8 pixels, `[B, side, side, 3]`: from memory for small images, else streamed from disk.
 
-An epoch is a function of `(seed, epoch)` alone, whatever the method or the number of workers.
+An image's crop is a function of the numbers drawn for it, whatever the batch, process or worker that it is in.
 """
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from numpy.lib.stride_tricks import sliding_window_view
 from rich.progress import Progress
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from masking_fast.data.dataset import ImageSource
+from masking_fast.data.crops import central_square, random_part
+from masking_fast.data.dataset import Split
 from masking_fast.data.errors import InputError
-from masking_fast.data.images import open_image
+from masking_fast.data.images import decode
 
 SMALL_SIDE = 64
 MEMORY_LIMIT = 4 << 30
-MOST_WORKERS = 8
+MOST_WORKERS = 16
 IMAGES_PER_WORKER = 256  # With fewer, starting the process costs more than it saves.
-SMALLEST_CROP = 0.5  # As a share of the image's area.
-
-Batch = tuple[Tensor, Tensor]
-"""Sample indices, and their pixels."""
+MOST_FAULTS = 10  # The search for unreadable images ends at this many.
 
 
-def split_batches(order: Tensor, batch_size: int) -> list[Tensor]:
-    """Cut `order` into batches. A last batch of one joins the one before, as BatchNorm cannot train on it."""
-    batches = list(order.split(batch_size))
-    if len(batches) > 1 and len(batches[-1]) == 1:
-        batches[-2:] = [torch.cat(batches[-2:])]
-    return batches
+def draw_epoch(count: int, seed: int, epoch: int, flip: bool) -> tuple[Tensor, np.ndarray]:
+    """The order of an epoch's images, and for each image `[5]`: four numbers for its crop, and a mirror flag."""
+    rng = np.random.default_rng([seed, epoch])
+    order, draws = rng.permutation(count), rng.random((count, 5), dtype=np.float32)
+    draws[:, 4] = flip & (draws[:, 4] < 0.5)
+    return torch.from_numpy(order), draws
 
 
 class Pipeline(ABC):
-    """The images of one split, at one size."""
-
-    def __init__(self, images: Sequence[ImageSource], side: int) -> None:
-        self.images = images
-        self.side = side
-
-    def plain(self, batch_size: int) -> Iterator[Batch]:
-        """Every image in order, resized and cropped to its central square."""
-        batches = split_batches(torch.arange(len(self.images)), batch_size)
-        return zip(batches, self._plain(batches), strict=True)
-
-    def augmented(self, batch_size: int, *, seed: int, epoch: int, flip: bool) -> Iterator[Batch]:
-        """Every image once, shuffled, cropped at random and, with `flip`, mirrored half of the time."""
-        rng = np.random.default_rng([seed, epoch])
-        batches = split_batches(torch.from_numpy(rng.permutation(len(self.images))), batch_size)
-        seeds = rng.integers(2**32, size=len(batches)).tolist()
-        mirrored = torch.from_numpy(rng.random(len(self.images)) < 0.5)
-        for indices, pixels in zip(batches, self._cropped(batches, seeds), strict=True):
-            if flip:
-                pixels[mirrored[indices]] = pixels[mirrored[indices]].flip(2)
-            yield indices, pixels
+    """The images of one split, at one size. Each of `batches` holds rows of the split."""
 
     @abstractmethod
-    def _plain(self, batches: list[Tensor]) -> Iterator[Tensor]:
-        """The central squares of each batch."""
+    def plain(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        """The images, resized and cropped to their central squares."""
 
     @abstractmethod
-    def _cropped(self, batches: list[Tensor], seeds: list[int]) -> Iterator[Tensor]:
-        """Random crops of each batch, drawn from its seed, in a tensor that the caller may write to."""
+    def augmented(self, batches: Sequence[Tensor], draws: np.ndarray) -> Iterator[Tensor]:
+        """The images, cropped and mirrored as the `draws` of `draw_epoch` say."""
 
 
-def open_pipeline(images: Sequence[ImageSource], side: int, progress: Progress) -> Pipeline:
-    """Choose the pipeline. Both decode every image now, so that a broken one is named before training."""
-    if side <= SMALL_SIDE and len(images) * side * side * 3 <= MEMORY_LIMIT:
-        return InMemory(images, side, _decode_all(images, side, progress))
-    _decode_all(images, 1, progress)
-    return Streamed(images, side)
+def open_pipeline(split: Split, side: int, workers: int, progress: Progress) -> Pipeline:
+    """Small images are decoded now and kept, if they fit."""
+    if side > SMALL_SIDE or len(split) * side * side * 3 > MEMORY_LIMIT:
+        return Streamed(split, side, workers)
+    reach = round(side / 16)
+    padded = np.empty((len(split), side + 2 * reach, side + 2 * reach, 3), np.uint8)
+    for rows, squares in _scan(
+        split, range(len(split)), partial(central_square, side=side), workers, progress
+    ):
+        padded[rows] = np.pad(squares, [(0, 0), (reach, reach), (reach, reach), (0, 0)], mode="edge")
+    return InMemory(padded, side)
 
 
 class InMemory(Pipeline):
     """Decoded once. A crop shifts the image by up to a sixteenth of its side, repeating the edge."""
 
-    def __init__(self, images: Sequence[ImageSource], side: int, pixels: Tensor) -> None:
-        super().__init__(images, side)
-        self.pixels = pixels
+    def __init__(self, padded: np.ndarray, side: int) -> None:
+        # [N, top, left, side, side, 3]: every crop of every image, as a view. One gather makes a batch.
+        self.crops = sliding_window_view(padded, (side, side, 3), axis=(1, 2, 3))[:, :, :, 0]
 
-    def _plain(self, batches: list[Tensor]) -> Iterator[Tensor]:
-        return (self.pixels[indices] for indices in batches)
+    def plain(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        centre = self.crops.shape[1] // 2
+        return (torch.from_numpy(self.crops[rows.numpy(), centre, centre]) for rows in batches)
 
-    def _cropped(self, batches: list[Tensor], seeds: list[int]) -> Iterator[Tensor]:
-        side, reach = self.side, round(self.side / 16)
-        for indices, seed in zip(batches, seeds, strict=True):
-            generator = torch.Generator().manual_seed(seed)
-            shifts = torch.randint(-reach, reach + 1, (2, len(indices), 1), generator=generator)
-            rows, columns = (torch.arange(side) + shifts).clamp(0, side - 1)
-            # One gather picks the batch and shifts each image by its own amount.
-            yield self.pixels[indices[:, None, None], rows[:, :, None], columns[:, None, :]]
-
-
-class Streamed(Pipeline):
-    """Decoded for every batch, by worker processes. A crop is a random part, resized."""
-
-    def _plain(self, batches: list[Tensor]) -> Iterator[Tensor]:
-        return _Decoder(self.images, self.side, batches).run()
-
-    def _cropped(self, batches: list[Tensor], seeds: list[int]) -> Iterator[Tensor]:
-        return _Decoder(self.images, self.side, batches, seeds).run()
-
-
-def _decode_all(images: Sequence[ImageSource], side: int, progress: Progress) -> Tensor:
-    pixels = torch.empty(len(images), side, side, 3, dtype=torch.uint8)
-    task = progress.add_task("reading images", total=len(images))
-    for indices, batch in Streamed(images, side).plain(IMAGES_PER_WORKER):
-        pixels[indices] = batch
-        progress.advance(task, len(indices))
-    progress.remove_task(task)
-    return pixels
+    def augmented(self, batches: Sequence[Tensor], draws: np.ndarray) -> Iterator[Tensor]:
+        for rows in map(Tensor.numpy, batches):
+            top, left = (draws[rows, 2:4].T * np.float64(self.crops.shape[1])).astype(int)
+            yield torch.from_numpy(_mirror(self.crops[rows, top, left], draws[rows]))
 
 
 @dataclass
-class _Decoder(Dataset):
-    """Item i is the whole of batch i: random crops if there are `seeds`, else central squares."""
+class Streamed(Pipeline):
+    """Decoded for every batch, by worker processes. A crop is a random part, resized."""
 
-    images: Sequence[ImageSource]
+    split: Split
     side: int
-    batches: list[Tensor]
-    seeds: list[int] | None = None
+    workers: int
 
-    def __post_init__(self) -> None:
-        self.crop = None
-        if self.seeds is not None:
-            from torchvision.transforms import (
-                RandomResizedCrop,
-            )  # Slow to import, and small images need none.
+    def plain(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        return self._stream(self._squares, batches)
 
-            self.crop = RandomResizedCrop(self.side, scale=(SMALLEST_CROP, 1))
+    def augmented(self, batches: Sequence[Tensor], draws: np.ndarray) -> Iterator[Tensor]:
+        return self._stream(partial(self._parts, draws), batches)
 
-    def run(self) -> Iterator[Tensor]:
-        workers = min(_cores(), MOST_WORKERS, len(self.images) // IMAGES_PER_WORKER)
-        # Arrays travel by pipe. Tensors would use /dev/shm, of which containers have little.
-        loader = DataLoader(
-            self, batch_size=None, num_workers=workers, collate_fn=_unchanged, generator=torch.Generator()
-        )
-        for pixels in loader:
-            if isinstance(pixels, InputError):
-                raise pixels
-            yield torch.from_numpy(pixels)
+    def check(self, rows: range, progress: Progress) -> None:
+        """Decode these images once, so that a broken one is named before training."""
+        for _ in _scan(self.split, rows, _corner, self.workers, progress):
+            pass
+
+    def _stream(self, load: Callable[[list[int]], np.ndarray], batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        return map(torch.from_numpy, _in_workers(load, [rows.numpy() for rows in batches], self.workers))
+
+    def _squares(self, rows: list[int]) -> np.ndarray:
+        return np.stack([self.split.read(row, partial(central_square, side=self.side)) for row in rows])
+
+    def _parts(self, draws: np.ndarray, rows: list[int]) -> np.ndarray:
+        crops = [partial(random_part, side=self.side, draws=own) for own in draws[rows, :4].tolist()]
+        return _mirror(np.stack(list(map(self.split.read, rows, crops))), draws[rows])
+
+
+def default_workers(processes_here: int) -> int:
+    """A training process's share of this machine's cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(MOST_WORKERS, max(1, cores // processes_here))
+
+
+def _mirror(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    chosen = np.flatnonzero(draws[:, 4])
+    pixels[chosen] = pixels[chosen].take(np.arange(pixels.shape[2])[::-1], axis=2)
+    return pixels
+
+
+def _corner(source: Any) -> np.ndarray:
+    return decode(source, at_least=1)[0, 0]
+
+
+def _scan(
+    split: Split, rows: range, reader: Callable[[Any], np.ndarray], workers: int, progress: Progress
+) -> Iterator[tuple[range, list[np.ndarray]]]:
+    """Read each image once. Several faults are named together, as a scan of a million images is slow."""
+    parts = [rows[start : start + IMAGES_PER_WORKER] for start in range(0, len(rows), IMAGES_PER_WORKER)]
+    task = progress.add_task("reading images", total=len(rows))
+    faults: list[str] = []
+    for part, items in zip(parts, _in_workers(partial(_attempt, split, reader), parts, workers), strict=True):
+        faults += [item for item in items if isinstance(item, str)]
+        if len(faults) >= MOST_FAULTS:
+            raise InputError("; ".join([*faults[:MOST_FAULTS], "and perhaps more"]))
+        if not faults:
+            yield part, items
+        progress.advance(task, len(part))
+    if faults:
+        raise InputError("; ".join(faults))
+    progress.remove_task(task)
+
+
+def _attempt(split: Split, reader: Callable[[Any], np.ndarray], rows: list[int]) -> list[np.ndarray | str]:
+    items: list[np.ndarray | str] = []
+    for row in rows:
+        try:
+            items.append(split.read(row, reader))
+        except InputError as error:
+            items.append(str(error))
+    return items
+
+
+def _in_workers(load: Callable[[list[int]], Any], batches: Sequence[Any], workers: int) -> Iterator[Any]:
+    """`load` of each batch of rows, in order."""
+    workers = min(workers, sum(map(len, batches)) // IMAGES_PER_WORKER)
+    # Arrays travel by pipe. Tensors would use /dev/shm, of which containers have little.
+    loader = DataLoader(
+        _Jobs(load, batches), None, num_workers=workers, collate_fn=_unchanged, generator=torch.Generator()
+    )
+    for item in loader:
+        if isinstance(item, InputError):
+            raise item
+        yield item
+
+
+@dataclass
+class _Jobs(Dataset):
+    load: Callable[[list[int]], Any]
+    batches: Sequence[Any]
 
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __getitem__(self, index: int) -> np.ndarray | InputError:
+    def __getitem__(self, index: int) -> Any:
         try:
-            with torch.random.fork_rng(devices=[]):
-                if self.seeds is not None:
-                    torch.default_generator.manual_seed(self.seeds[index])
-                return np.stack([self._square(self.images[i]) for i in self.batches[index].tolist()])
+            return self.load(list(self.batches[index]))
         except InputError as error:
             return error  # Raised in a worker, it would come back with a traceback in its message.
-
-    def _square(self, source: ImageSource) -> np.ndarray:
-        if self.crop is not None:
-            return np.asarray(self.crop(open_image(source, round(self.side / SMALLEST_CROP**0.5))))
-        image = open_image(source, self.side)
-        return np.asarray(ImageOps.fit(image, (self.side, self.side), Image.Resampling.BILINEAR))
 
 
 def _unchanged(item: object) -> object:
     return item
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -9,7 +9,10 @@ from rich.table import Table
 from masking_fast.data.digits import read_digits
 from masking_fast.data.noise import named_noise
 from masking_fast.train import outputs
+from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment, Result
+from masking_fast.train.folder import RunFolder, first_unused
+from masking_fast.train.loader import Loader
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
 from masking_fast.transition import Transition
@@ -22,14 +25,13 @@ def run_demo(out: Path) -> None:
     """Train both ways, print the comparison, and save the MASKING run in `out` or a new folder inside it."""
     console = open_console()
     digits = read_digits()
-    out = outputs.first_unused(out)
-    with outputs.claim(out):
+    out = first_unused(out)
+    experiments = [Experiment(digits, replace(SETTINGS, method=method)) for method in ("noisy", "masking")]
+    with RunFolder(out).claimed(experiments[1].identity(), to_toml(experiments[1].settings)):
         console.print(f"Training twice on {len(digits.train):,} handwritten digits with {NOISE} label noise.")
         with progress_bar(console) as progress:
-            noisy, masking = (
-                Experiment(digits, replace(SETTINGS, method=method)).run(progress, log_epochs=False)
-                for method in ("noisy", "masking")
-            )
+            loader = Loader(progress, workers=0)
+            noisy, masking = (experiment.run(loader) for experiment in experiments)
         masking.metrics["cross_entropy_test_accuracy"] = noisy.metrics["test_accuracy"]
         outputs.save(masking, out)
     _print_accuracies(console, noisy, masking)

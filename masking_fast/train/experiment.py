@@ -1,23 +1,28 @@
 """One method on one data set, from settings to a result."""
 
-import time
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from accelerate.utils import set_seed
-from rich.progress import Progress
-from torch import Tensor, nn
+from safetensors.torch import load
+from torch import nn
 
-from masking_fast.data.dataset import Dataset
-from masking_fast.data.pipeline import open_pipeline
-from masking_fast.train.hardware import start_accelerator
-from masking_fast.train.loop import Epoch, Loop
+from masking_fast.data.dataset import Dataset, Split
+from masking_fast.data.errors import InputError
+from masking_fast.train import ranks
+from masking_fast.train.anchors import estimate_transition
+from masking_fast.train.classifier import Classifier
+from masking_fast.train.folder import RunFolder
+from masking_fast.train.loader import Loader
+from masking_fast.train.loop import Loop, Position
 from masking_fast.train.method import Task
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import ModelCard
 from masking_fast.train.recipe import choose_recipe
-from masking_fast.train.settings import Settings
+from masking_fast.train.settings import INCIDENTAL, Settings, flag
+from masking_fast.train.trackers import require_installed, tracked_accelerator
 from masking_fast.transition import Transition
 
 METRICS_FORMAT_VERSION = 1
@@ -25,10 +30,9 @@ METRICS_FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. `labels` are those that it trained on."""
+    """A finished run. `split` is what it trained on."""
 
-    task: Task
-    labels: Tensor
+    split: Split
     model: nn.Module
     card: ModelCard
     transition: Transition
@@ -36,68 +40,111 @@ class Result:
 
 
 class Experiment:
-    """Making one checks the settings against the data and builds the model; `run` does the slow work."""
+    """Making one checks the settings against the data and fills their gaps; `run` does the slow work."""
 
     def __init__(self, dataset: Dataset, settings: Settings) -> None:
-        self.settings = settings
-        self.accelerator = start_accelerator()
-        self.task = Task.from_settings(dataset, settings)
+        require_installed(settings.tracker)
+        self.dataset, self.task = dataset, Task.from_settings(dataset, settings)
         set_seed(settings.seed)
         self.method = method_class(settings.method)(self.task)
+        self.split = self.method.split()
         self.recipe = choose_recipe(dataset, settings)
         self.card = self.recipe.card(dataset.classes)
-        set_seed(settings.seed)  # Every method starts from the same weights, whatever it has drawn.
-        self.model = self.card.build(settings.pretrained)
+        if self.method.default_estimate is None:
+            for name in ("estimate", "noisy_run"):
+                if getattr(settings, name) is not None:
+                    raise InputError(
+                        f"{settings.method} starts from no noisy run, so it takes no {flag(name)}"
+                    )
+        self.settings = replace(
+            self.recipe.fill(settings),
+            mask=self.task.mask_name if self.method.uses_mask else None,
+            estimate=settings.estimate or self.method.default_estimate,
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the weights."""
+        chosen = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
+        return {"data_digest": self.dataset.digest, "processes": ranks.world().num_processes, **chosen}
+
+    def noisy_settings(self) -> Settings:
+        """Those of the noisy run that a method may start from."""
+        return replace(self.settings, method="noisy", estimate=None, noisy_run=None)
 
     def labels_changed(self) -> float:
         """The share of the labels trained on that differ from the data's own."""
-        return (self.method.labels() != self.task.dataset.train.labels).double().mean().item()
+        return (self.split.labels != self.split.original_labels()).double().mean().item()
 
-    def run(self, progress: Progress, log_epochs: bool = True) -> Result:
-        start = time.perf_counter()
-        dataset, side = self.task.dataset, self.recipe.image_size
-        train, test = (open_pipeline(split.images, side, progress) for split in (dataset.train, dataset.test))
-        loop = Loop(self.model, self.method, self.card, self.recipe, self.settings, self.accelerator)
-        history = []
-        for epoch in loop.run(train, test, progress):
-            history.append(epoch)
-            if log_epochs:
-                progress.console.print(
-                    f"epoch {epoch.epoch}/{self.settings.epochs}: loss {epoch.train_loss:.3f}, "
-                    f"test accuracy {epoch.test_accuracy:.1%}"
-                )
-        model = self.accelerator.unwrap_model(loop.model, keep_fp32_wrapper=False)
+    def run(
+        self,
+        loader: Loader,
+        folder: RunFolder | None = None,
+        noisy_model: Callable[[], bytes] | None = None,
+        log: Callable[[str], None] = lambda line: None,
+    ) -> Result:
+        """Train from the checkpoint in `folder`, if any. `noisy_model` gives a noisy run's model.safetensors."""
+        settings, recipe = self.settings, self.recipe
+        checkpoint = folder.load_checkpoint() if folder else None
+        fresh = checkpoint is None
+        set_seed(settings.seed)  # Every method starts from the same weights, whatever it has drawn.
+        model = self.card.build(recipe.pretrained and fresh and settings.estimate is None)
+        classifier = Classifier(model, self.card, recipe.precision, recipe.batch_size)
+
+        held_out = {"validation_accuracy": self.dataset.validation, "test_accuracy": self.dataset.test}
+        scored = {
+            name: (split, loader.pipeline(split, recipe.image_size, check=fresh))
+            for name, split in held_out.items()
+            if split is not None
+        }
+        images = loader.pipeline(self.split, recipe.image_size, check=fresh)
+        if fresh and settings.estimate is not None:
+            if noisy_model is None:
+                raise ValueError(f"{settings.method} starts from a noisy run, and was given none")
+            model.load_state_dict(load(noisy_model()))
+            self.method.start_from(
+                estimate_transition(classifier, images, len(self.split), settings.estimate)
+            )
+        if settings.compile:
+            model.compile()
+
+        with tracked_accelerator(settings, folder and folder.path) as accelerator:
+            loop = Loop(classifier, self.method, recipe, settings, accelerator)
+            if checkpoint is not None:
+                loop.load_state_dict(checkpoint)
+                log(f"continuing from step {loop.position.step:,} of {loop.steps:,}")
+                del checkpoint
+
+            def score() -> dict[str, float]:
+                return {name: classifier.accuracy(*data) for name, data in scored.items()}
+
+            save = folder.save_checkpoint if folder else lambda state: None
+            for epoch in loop.run(images, score, save, loader.progress):
+                accuracies = ", ".join(f"{name.replace('_', ' ')} {epoch[name]:.1%}" for name in scored)
+                log(f"epoch {epoch['epoch']}/{recipe.epochs}: loss {epoch['train_loss']:.3f}, {accuracies}")
         transition = self.method.transition()
-        metrics = self._metrics(history, transition, time.perf_counter() - start)
-        return Result(self.task, loop.labels, model, self.card, transition, metrics)
-
-    def _metrics(self, history: list[Epoch], transition: Transition, seconds: float) -> dict[str, Any]:
-        dataset, device, precision = (
-            self.task.dataset,
-            self.accelerator.device,
-            self.accelerator.mixed_precision,
+        return Result(
+            self.split, model.eval(), self.card, transition, self._metrics(loop.position, transition)
         )
-        mask, noise = self.settings.mask or self.settings.noise, self.task.noise
+
+    def _metrics(self, position: Position, transition: Transition) -> dict[str, Any]:
+        dataset, noise, world = self.dataset, self.task.noise, ranks.world()
         return {
             "format_version": METRICS_FORMAT_VERSION,
             "method": self.settings.method,
-            "test_accuracy": history[-1].test_accuracy,
-            "epochs": len(history),
-            "train_size": len(dataset.train),
+            "test_accuracy": position.history[-1]["test_accuracy"],
+            "validation_accuracy": position.history[-1].get("validation_accuracy"),
+            "epochs": len(position.history),
+            "train_size": len(self.split),
             "test_size": len(dataset.test),
             "labels_changed": self.labels_changed(),
             "leak": transition.leak,
             "transition_error": None if noise is None else transition.distance(noise),
-            "backend": self.method.backend(torch.zeros(1, len(dataset.classes), device=device)),
-            "device": str(device),
-            "precision": "fp32" if precision == "no" else precision,
-            "seconds": round(seconds, 1),
-            "settings": {
-                "data": dataset.source,
-                **asdict(self.settings),
-                "mask": mask,
-                **asdict(self.recipe),
-            },
+            "backend": self.method.backend(torch.zeros(1, len(dataset.classes), device=world.device)),
+            "device": str(world.device),
+            "processes": world.num_processes,
+            "precision": self.recipe.precision,
+            "seconds": round(position.seconds, 1),
+            "settings": asdict(self.settings),
             "classes": dataset.classes,
-            "history": [asdict(epoch) for epoch in history],
+            "history": position.history,
         }

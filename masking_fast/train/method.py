@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from masking_fast import backends
-from masking_fast.data.dataset import Dataset
+from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
 from masking_fast.data.masks import named_mask
 from masking_fast.data.noise import corrupt, named_noise
@@ -17,22 +18,22 @@ from masking_fast.transition import Transition
 
 @dataclass(frozen=True)
 class Task:
-    """The problem that every method is set: the data, its labels after any noise, and the mask."""
+    """The problem that every method is set: the data, its training split after any noise, and the mask."""
 
     dataset: Dataset
-    given_labels: Tensor
+    given: Split
     noise: Transition | None
+    mask_name: str | None
     mask: Mask | None
 
     @classmethod
     def from_settings(cls, dataset: Dataset, settings: Settings) -> "Task":
-        labels, noise, mask = dataset.train.labels, None, None
+        given, noise = dataset.train, None
         if settings.noise is not None:
             noise = named_noise(settings.noise, dataset.classes)
-            labels, mask = corrupt(labels, noise, settings.seed), noise.support
-        if settings.mask is not None:
-            mask = named_mask(settings.mask, dataset.classes)
-        return cls(dataset, labels, noise, mask)
+            given = given.relabelled(corrupt(given.labels, noise, settings.seed))
+        name = settings.mask or settings.noise or dataset.name
+        return cls(dataset, given, noise, name, None if name is None else named_mask(name, dataset.classes))
 
     def require_mask(self) -> Mask:
         if self.mask is None:
@@ -41,7 +42,14 @@ class Task:
 
 
 class Method(nn.Module, ABC):
-    """Turns a batch of logits into a loss. The loop moves it to the device and trains only the classifier."""
+    """Turns a batch of logits into a loss.
+
+    The loop moves it to the device, averages its gradients over the processes, and checkpoints its state dict.
+    """
+
+    uses_mask: ClassVar[bool] = False
+    default_estimate: ClassVar[str | None] = None
+    """If set, the method starts from a `noisy` run: from its weights, and from its estimate of the transition."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -55,12 +63,19 @@ class Method(nn.Module, ABC):
     def transition(self) -> Transition:
         """How the method now believes that labels flip."""
 
-    def labels(self) -> Tensor:
-        """The label to train on, for each training image."""
-        return self.task.given_labels
+    def split(self) -> Split:
+        """The images and labels to train on."""
+        return self.task.given
 
-    def after_step(self) -> None:
-        """Called after each step of the classifier, for a method to step optimisers of its own."""
+    def start_from(self, estimate: Tensor) -> None:
+        """Receives the noisy run's `[C, C]` log-probabilities before the first step."""
+
+    def optimizers(self, steps: int) -> list[optim.Optimizer]:
+        """For its own parameters, in a run of `steps`. The loop steps and schedules them with the classifier's."""
+        return []
+
+    def after_step(self, done: float) -> None:
+        """Called when the share `done` of the run is over. Random draws here are the same in every process."""
 
     def backend(self, logits: Tensor) -> str:
         """What computes the loss of such logits."""

@@ -1,4 +1,4 @@
-"""The classifiers: the built-in small CNN, and any timm model. timm is imported only when one is named."""
+"""The classifiers: a built-in network, or any timm model. timm is imported only when one is named."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from masking_fast.data.errors import InputError, require_known
-
-SMALL_CNN = "small-cnn"
+from masking_fast.train.networks import NETWORKS
 
 
 @dataclass(frozen=True)
@@ -26,12 +25,12 @@ class InputConfig:
 
 @cache
 def input_config(model: str) -> InputConfig:
-    if model == SMALL_CNN:
+    if model in NETWORKS:
         return InputConfig(side=64, fixed_size=False, mean=(0.5,) * 3, std=(0.25,) * 3)
     import timm
 
     if ":" not in model:  # Else it is a place, such as hf-hub:timm/resnet18.a1_in1k.
-        require_known("model", model.partition(".")[0], [SMALL_CNN, *timm.list_models()])
+        require_known("model", model.partition(".")[0], [*NETWORKS, *timm.list_models()])
     with _explained(f"cannot find the model {model!r}"):
         if ":" in model:
             config: Any = timm.create_model(model).pretrained_cfg
@@ -54,12 +53,12 @@ class ModelCard:
 
     def build(self, pretrained: bool = False) -> nn.Module:
         """A new classifier, which has been seen to accept images of this size."""
-        if self.model == SMALL_CNN:
+        if self.model in NETWORKS:
             if pretrained:
                 raise InputError(
-                    f"{SMALL_CNN} has no pretrained weights: name a timm model, such as resnet18"
+                    f"{self.model} has no pretrained weights: name a timm model, such as resnet18"
                 )
-            return small_cnn(len(self.classes))
+            return NETWORKS[self.model](len(self.classes))
         import timm
 
         config = input_config(self.model)
@@ -77,30 +76,9 @@ class ModelCard:
     def normalise(self, pixels: Tensor) -> Tensor:
         """The model's input, `[B, 3, H, W]` and channels-last in memory, from uint8 `[B, H, W, 3]`."""
         # Repeated along a row of pixels, the constants make an inner loop long enough to vectorise.
-        mean, std = 255 * torch.tensor([self.mean, self.std]).repeat(1, pixels.shape[2]).to(pixels.device)
+        constants = 255 * torch.tensor([self.mean, self.std]).repeat(1, pixels.shape[2])
+        mean, std = constants.to(pixels.device, non_blocking=True)
         return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
-
-
-def small_cnn(num_classes: int) -> nn.Module:
-    """Four convolutions and a linear head, for images of any size. Pooling first makes BatchNorm cheap."""
-
-    def block(inputs: int, outputs: int, pool: bool) -> nn.Module:
-        return nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-            nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
-            nn.BatchNorm2d(outputs),
-            nn.ReLU(inplace=True),
-        )
-
-    return nn.Sequential(
-        block(3, 32, pool=True),
-        block(32, 64, pool=True),
-        block(64, 128, pool=True),
-        block(128, 256, pool=False),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(256, num_classes),
-    )
 
 
 @contextmanager

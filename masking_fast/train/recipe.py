@@ -2,30 +2,48 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 from torch import nn, optim
 
+from masking_fast.data.clothing1m import CLOTHING1M
 from masking_fast.data.dataset import Dataset
-from masking_fast.data.images import typical_side
 from masking_fast.data.pipeline import SMALL_SIDE
-from masking_fast.train.models import SMALL_CNN, ModelCard, input_config
+from masking_fast.train import hardware, ranks
+from masking_fast.train.models import ModelCard, input_config
+from masking_fast.train.networks import NETWORKS, PAPER_CNN, SMALL_CNN
 from masking_fast.train.settings import Settings
 
 LARGE_IMAGE_MODEL = "resnet18"
+EPOCHS = 10
 WARM_UP = 0.15  # As a share of all steps.
+EPOCHS_PER_DROP = 50
 FEWEST_STEPS_PER_EPOCH = 32
+HEAD_RATE_FACTOR = 10  # A new head has far more to learn than a pretrained backbone.
+
+# What data that is known by name trains with, when no model is named.
+OWN_RECIPES = {CLOTHING1M: Settings(model="resnet50", pretrained=True, epochs=5)}
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """Each field but `step_size`, the number of images in one update, is the setting of the same name."""
+
     model: str
+    pretrained: bool
     image_size: int
+    epochs: int
     batch_size: int
     optimizer: str
     learning_rate: float
+    momentum: float
     weight_decay: float
-    head_rate_factor: int
+    schedule: str
+    precision: str
+    step_size: int
+
+    def fill(self, settings: Settings) -> Settings:
+        return replace(settings, **{name: value for name, value in vars(self).items() if name != "step_size"})
 
     def card(self, classes: list[str]) -> ModelCard:
         config = input_config(self.model)
@@ -34,47 +52,65 @@ class Recipe:
     def build_optimizer(self, model: nn.Module) -> optim.Optimizer:
         """Biases and normalisation gains do not decay."""
         head: set[nn.Parameter] = set()
-        if self.head_rate_factor != 1:
+        if self.pretrained:
             parts = model.get_classifier()  # type: ignore[operator]  # Distilled models have two heads.
             head = set(nn.ModuleList(parts if isinstance(parts, tuple) else [parts]).parameters())
         kinds = defaultdict(list)
         for parameter in model.parameters():
-            rate = self.learning_rate * (self.head_rate_factor if parameter in head else 1)
+            rate = self.learning_rate * (HEAD_RATE_FACTOR if parameter in head else 1)
             kinds[rate, self.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
         groups = [
             {"params": kind, "lr": rate, "weight_decay": decay} for (rate, decay), kind in kinds.items()
         ]
         if self.optimizer == "sgd":
-            return optim.SGD(groups, self.learning_rate, momentum=0.9, nesterov=True)
-        return optim.AdamW(groups, self.learning_rate)
+            return optim.SGD(groups, self.learning_rate, momentum=self.momentum, nesterov=self.momentum > 0)
+        return optim.AdamW(groups, self.learning_rate, betas=(self.momentum, 0.999))
 
-
-def build_schedule(optimizer: optim.Optimizer, steps: int) -> optim.lr_scheduler.LRScheduler:
-    """A straight line up to the peak rate, and another down to zero."""
-    peak = math.ceil(WARM_UP * steps)
-    return optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / peak, (steps - step) / (steps - peak + 1))
-    )
+    def rate_factor(self, step: int, steps: int, steps_per_epoch: int) -> float:
+        """`linear` is a straight line up to the peak rate, and another down to zero. `steps` is the paper's."""
+        if self.schedule == "steps":
+            return 0.1 ** (step // (EPOCHS_PER_DROP * steps_per_epoch))
+        peak = math.ceil(WARM_UP * steps)
+        return min((step + 1) / peak, (steps - step) / (steps - peak + 1))
 
 
 def choose_recipe(dataset: Dataset, settings: Settings) -> Recipe:
-    side = settings.image_size or typical_side(dataset.train.images)
-    model = settings.model
-    if model is None:
-        model = SMALL_CNN if side <= SMALL_SIDE and not settings.pretrained else LARGE_IMAGE_MODEL
-
+    if settings.model is None and dataset.name in OWN_RECIPES:
+        own = OWN_RECIPES[dataset.name]
+        gaps = (field.name for field in fields(own) if getattr(settings, field.name) is None)
+        settings = replace(settings, **{name: getattr(own, name) for name in gaps})
+    pretrained = bool(settings.pretrained)
+    side = settings.image_size or dataset.train.typical_side()
+    model = settings.model or (SMALL_CNN if side <= SMALL_SIDE and not pretrained else LARGE_IMAGE_MODEL)
     config = input_config(model)
     if settings.image_size is None:
-        side = config.side if settings.pretrained or config.fixed_size else min(side, config.side)
+        side = config.side if pretrained or config.fixed_size else min(side, config.side)
 
     # Small data gets smaller batches, or the run would be over in a handful of steps.
+    world = ranks.world()
+    passes = settings.accumulate * world.num_processes
     largest_batch = 128 if side <= SMALL_SIDE else 32
-    batch_size = max(8, min(largest_batch, len(dataset.train) // FEWEST_STEPS_PER_EPOCH))
+    batch_size = max(8, min(largest_batch, len(dataset.train) // (FEWEST_STEPS_PER_EPOCH * passes)))
     batch_size = settings.batch_size or batch_size
 
-    if model == SMALL_CNN:
-        optimizer, rate, decay = "sgd", 0.1 * min(1, batch_size / 128), 5e-4
-    else:  # AdamW trains transformers and convolutional networks alike.
-        optimizer, rate, decay = "adamw", 3e-4 if settings.pretrained else 1e-3, 0.05
-    head_rate_factor = 10 if settings.pretrained else 1  # A new head has far more to learn than its backbone.
-    return Recipe(model, side, batch_size, optimizer, settings.learning_rate or rate, decay, head_rate_factor)
+    # AdamW trains transformers and convolutional networks alike.
+    optimizer = settings.optimizer or ("sgd" if model in NETWORKS else "adamw")
+    if optimizer == "sgd":
+        rate, decay = (0.01 if pretrained else 0.1) * min(4, batch_size * passes / 128), 5e-4
+    else:
+        rate, decay = 3e-4 if pretrained else 1e-3, 0.05
+    momentum = 0.0 if (model, optimizer) == (PAPER_CNN, "sgd") else 0.9
+    return Recipe(
+        model=model,
+        pretrained=pretrained,
+        image_size=side,
+        epochs=settings.epochs or EPOCHS,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        learning_rate=settings.learning_rate or rate,
+        momentum=momentum if settings.momentum is None else settings.momentum,
+        weight_decay=decay if settings.weight_decay is None else settings.weight_decay,
+        schedule=settings.schedule or ("steps" if model == PAPER_CNN else "linear"),
+        precision=settings.precision or hardware.default_precision(world.device),
+        step_size=batch_size * passes,
+    )

@@ -1,40 +1,74 @@
 """`masking-fast train`."""
 
 from pathlib import Path
+from typing import Any
 
-from masking_fast.data.folders import read_class_folders
-from masking_fast.train import outputs
+from masking_fast.data.dataset import Dataset
+from masking_fast.data.errors import InputError
+from masking_fast.data.sources import read_dataset
+from masking_fast.train import outputs, ranks
+from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment
+from masking_fast.train.folder import MODEL, RunFolder
+from masking_fast.train.loader import Loader
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
 
 
-def run_training(data: Path, out: Path, settings: Settings) -> None:
-    """Train on the folder `data`, and write the run's files into `out`."""
+def run_training(out: Path, settings: Settings) -> None:
     console = open_console()
-    dataset = read_class_folders(data)
-    experiment = Experiment(dataset, settings)
-    with outputs.claim(out):
+    dataset = load_data(settings)
+    with progress_bar(console) as progress:
+        metrics = train_in(out, dataset, settings, Loader(progress, settings.workers))
+    console.print(f"test accuracy {metrics['test_accuracy']:.1%}; saved in {out}")
+
+
+def load_data(settings: Settings) -> Dataset:
+    if settings.data is None:
+        raise InputError("name the data: cifar10, cifar100 or a folder")
+    with ranks.world().local_main_process_first():  # It may have to be downloaded.
+        return read_dataset(settings.data, settings.labels, settings.train_limit)
+
+
+def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> dict[str, Any]:
+    """Start, continue or find finished the run in `out`, and return its metrics."""
+    experiment, folder, log = Experiment(dataset, settings), RunFolder(out), loader.progress.console.print
+
+    def noisy_model() -> bytes:
+        place = Path(settings.noisy_run or out / "noisy")
+        log(f"{settings.method} starts from the noisy run in {place}")
+        train_in(place, dataset, experiment.noisy_settings(), loader)
+        if (stored := RunFolder(place).read(MODEL)) is None:
+            raise InputError(f"the noisy run in {place} has lost its {MODEL}")
+        return stored
+
+    with folder.claimed(experiment.identity(), to_toml(experiment.settings)):
+        if (metrics := folder.metrics()) is not None:
+            log(f"the run in {out} is finished already")
+            return metrics
         for line in _summary(experiment):
-            console.print(line)
-        with progress_bar(console) as progress:
-            result = experiment.run(progress)
-        outputs.save(result, out)
-    console.print(f"test accuracy {result.metrics['test_accuracy']:.1%}; saved in {out}")
+            log(line)
+        result = experiment.run(loader, folder, noisy_model, log)
+        ranks.on_main(lambda: outputs.save(result, out))
+    return result.metrics
 
 
 def _summary(experiment: Experiment) -> list[str]:
-    dataset, settings, recipe = experiment.task.dataset, experiment.settings, experiment.recipe
-    device = experiment.accelerator.device
+    dataset, settings, recipe, world = (
+        experiment.dataset,
+        experiment.settings,
+        experiment.recipe,
+        ranks.world(),
+    )
+    where = str(world.device) if world.num_processes == 1 else f"{world.num_processes} × {world.device.type}"
     lines = [
-        f"{len(dataset.classes):,} classes, {len(dataset.train):,} training images, "
+        f"{len(dataset.classes):,} classes, {len(experiment.split):,} training images, "
         f"{len(dataset.test):,} test images",
         *(f"note: {note}" for note in dataset.notes),
-        f"{settings.method} with {recipe.model} at {recipe.image_size} px on {device}, "
-        f"batch {recipe.batch_size}, learning rate {recipe.learning_rate:g}",
+        f"{settings.method} with {recipe.model} at {recipe.image_size} px on {where} in {recipe.precision}, "
+        f"{recipe.step_size} images a step, learning rate {recipe.learning_rate:g}",
     ]
-    if settings.noise is not None:
-        lines.append(
-            f"{settings.noise} noise changed {experiment.labels_changed():.1%} of the labels trained on"
-        )
+    causes = [settings.labels, settings.noise and f"{settings.noise} noise"]
+    if cause := " and ".join(filter(None, causes)):
+        lines.append(f"{cause} changed {experiment.labels_changed():.1%} of the labels trained on")
     return lines

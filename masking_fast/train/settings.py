@@ -1,5 +1,6 @@
 """What the user asks of a run."""
 
+import math
 from dataclasses import dataclass
 
 from masking_fast.data.errors import InputError, require_known
@@ -7,33 +8,78 @@ from masking_fast.train.methods import method_names
 
 LARGEST_LEARNING_RATE = 1e30  # Beyond it, the optimiser's own float32 arithmetic overflows.
 
+CHOICES = {
+    "estimate": ("anchor", "percentile"),
+    "optimizer": ("sgd", "adamw"),
+    "schedule": ("linear", "steps"),
+    "precision": ("fp32", "bf16", "fp16"),
+}
+# BatchNorm cannot train on batches of one.
+RANGES = {
+    "train_limit": (2, math.inf),
+    "image_size": (1, 4096),
+    "epochs": (1, math.inf),
+    "batch_size": (2, math.inf),
+    "accumulate": (1, math.inf),
+    "momentum": (0, 1),
+    "weight_decay": (0, 1000),
+    "seed": (0, 2**32 - 1),
+    "workers": (0, 1024),
+    "checkpoint_every": (0, math.inf),
+}
+# These say where things are and how the work is done, not what is trained. They may change when a run resumes.
+INCIDENTAL = ("data", "labels", "noisy_run", "compile", "workers", "checkpoint_every", "tracker")
+
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of `train`. The recipe fills in the model, image size, batch size and learning rate."""
+    """The options of `train`. Where one is None, the recipe chooses or it does not apply."""
+
+    data: str | None = None
+    labels: str | None = None
+    train_limit: int | None = None
+    noise: str | None = None
 
     method: str = "masking"
     mask: str | None = None
-    noise: str | None = None
+    estimate: str | None = None
+    noisy_run: str | None = None
+
     model: str | None = None
-    pretrained: bool = False
+    pretrained: bool | None = None
     image_size: int | None = None
-    epochs: int = 10
-    batch_size: int | None = None
-    learning_rate: float | None = None
     flip: bool = True
+
+    epochs: int | None = None
+    batch_size: int | None = None
+    accumulate: int = 1
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    momentum: float | None = None
+    weight_decay: float | None = None
+    schedule: str | None = None
     seed: int = 0
+
+    precision: str | None = None
+    compile: bool = False
+    workers: int | None = None
+    checkpoint_every: float = 300
+    tracker: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_known("method", self.method, method_names())
-        # BatchNorm cannot train on batches of one.
-        for name, least in {"image_size": 1, "epochs": 1, "batch_size": 2}.items():
-            value = getattr(self, name)
-            if value is not None and value < least:
-                raise InputError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) is not None:
+                require_known(name, value, choices)
+        for name, (least, most) in RANGES.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+                raise InputError(f"{flag(name)} must be {bounds}, not {value}")
         if self.learning_rate is not None and not 0 < self.learning_rate <= LARGEST_LEARNING_RATE:
             raise InputError(
                 f"--learning-rate must be in (0, {LARGEST_LEARNING_RATE}], not {self.learning_rate}"
             )
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

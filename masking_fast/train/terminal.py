@@ -3,10 +3,13 @@
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from masking_fast.train import ranks
+
 
 def open_console() -> Console:
-    """Names and paths are printed as they are: never wrapped, or read as markup."""
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    """Names and paths are printed as they are: never wrapped, or read as markup. One process speaks for all."""
+    quiet = not ranks.world().is_main_process
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
 
 
 def progress_bar(console: Console) -> Progress:

@@ -13,10 +13,10 @@ from masking_fast.train.models import ModelCard
 CARD_KEY = "masking_fast"
 
 
-def save_classifier(model: nn.Module, card: ModelCard, path: Path) -> None:
+def serialise_classifier(model: nn.Module, card: ModelCard) -> bytes:
     # Cloning parts tied weights, which safetensors refuses.
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
-    path.write_bytes(save(tensors, metadata={"format": "pt", CARD_KEY: json.dumps(asdict(card))}))
+    return save(tensors, metadata={"format": "pt", CARD_KEY: json.dumps(asdict(card))})
 
 
 def load_classifier(path: str | Path) -> tuple[nn.Module, ModelCard]:

@@ -1,13 +1,19 @@
-"""The ceiling: cross-entropy on the labels as they were before `--noise`."""
+"""The ceiling: cross-entropy on the data's clean training list, or on its labels before `--noise` and `--labels`."""
 
-from torch import Tensor
-
+from masking_fast.data.clothing1m import CLOTHING1M
+from masking_fast.data.dataset import Split
+from masking_fast.data.errors import InputError
 from masking_fast.train.methods.noisy import Noisy
 
 
 class Clean(Noisy):
-    def labels(self) -> Tensor:
-        return self.task.dataset.train.labels
+    def split(self) -> Split:
+        dataset = self.task.dataset
+        if dataset.clean is None and dataset.name == CLOTHING1M:
+            raise InputError(
+                "the clean method needs Clothing1M's clean training list, and this copy has none"
+            )
+        return dataset.clean or dataset.train.relabelled(dataset.train.original_labels())
 
 
 METHOD = Clean

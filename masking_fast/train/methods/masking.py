@@ -8,6 +8,8 @@ from masking_fast.transition import Transition
 
 
 class Masking(Method):
+    uses_mask = True
+
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.criterion = self.build_criterion(task)

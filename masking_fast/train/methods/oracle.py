@@ -7,6 +7,8 @@ from masking_fast.train.methods.masking import Masking
 
 
 class Oracle(Masking):
+    uses_mask = False
+
     @staticmethod
     def build_criterion(task: Task) -> MaskingLoss:
         if task.noise is None:

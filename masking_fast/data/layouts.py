@@ -1,0 +1,119 @@
+"""A data folder, whatever its layout: each split is class folders, a list, or Clothing1M's keys and labels."""
+
+import os
+from pathlib import Path
+
+from masking_fast.data import clothing1m
+from masking_fast.data.classes import number_labels, read_classes, shared_classes
+from masking_fast.data.dataset import Dataset, Split
+from masking_fast.data.errors import InputError
+from masking_fast.data.folders import entries, folder_classes, read_class_folders, subfolders
+from masking_fast.data.paths import locate
+from masking_fast.data.tables import Rows, read_table
+
+# The names of each split's folder or list, in order of preference. Letter case is ignored.
+SPLIT_NAMES = {
+    "train": ("noisy_train", "train", "training"),
+    "clean": ("clean_train",),
+    "validation": ("clean_val", "val", "valid", "validation"),
+    "test": ("clean_test", "test", "testing"),
+}
+ENDINGS = (".txt", ".csv", ".tsv", "_list.txt", "")  # A list says more than a folder of the same name.
+CLASS_FILES = ("classes.txt", "category_names_eng.txt")
+LIST_FOLDER = "annotations"
+
+
+def read_folder(root: Path, spare_train: Rows | None = None) -> Dataset:
+    """List the images under `root`, and open none. `spare_train` serves if it has no training split."""
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder" if root.exists() else f"the folder {root} does not exist")
+    top = _unwrap(root)
+    files, notes = _contents(top), list[str]()
+    released = clothing1m.read_release(files)
+    parts = _read_splits(files, notes, skip=set(released)) | released
+    if spare_train is not None:
+        parts.setdefault("train", (spare_train, spare_train))
+    if "test" not in parts and "validation" in parts:
+        parts["test"] = parts.pop("validation")
+        notes.append(f"{parts['test'][0].file} serves as the test split")
+    for role in ("train", "test"):
+        if role not in parts:
+            raise InputError(
+                f"{top} has no {role} split: it needs a folder named {role} with one folder of images per class, "
+                f"a list named {role}.txt, or Clothing1M's {clothing1m.RELEASE[role][0]}"
+            )
+
+    classes = _classes(files, parts["train"][1], parts["test"][1], bool(released))
+    splits = {role: _split(*part, classes, root, top) for role, part in parts.items()}
+    if parts["train"][0].file.stem.lower() == "noisy_train" and clothing1m.are_numbered(classes):
+        classes = clothing1m.CATEGORIES
+    name = clothing1m.CLOTHING1M if clothing1m.category_numbers(classes) else None
+    return Dataset(classes, **splits, name=name, notes=notes)
+
+
+def _unwrap(root: Path) -> Path:
+    """Step into the lone folder that unpacking an archive leaves around the splits."""
+    names = {name + ending for names in SPLIT_NAMES.values() for name in names for ending in ENDINGS}
+    names |= {keys for keys, _ in clothing1m.RELEASE.values()}
+    inner = list(subfolders(root).values())
+    wrapped = len(inner) == 1 and not names & _contents(root).keys() and names & _contents(inner[0]).keys()
+    return inner[0] if wrapped else root
+
+
+def _contents(top: Path) -> dict[str, Path]:
+    """What is in `top` or in its folder of lists, by name in lower case."""
+    listed = [path for name, path in subfolders(top).items() if name.lower() == LIST_FOLDER]
+    found: dict[str, Path] = {}
+    for entry in (entry for folder in (top, *listed) for entry in entries(folder)):
+        name, path = entry.name.lower(), Path(entry.path)
+        first = found.setdefault(name, path)
+        if (
+            first != path
+            and first.parent == path.parent
+            and any(name in names for names in SPLIT_NAMES.values())
+        ):
+            raise InputError(f"{first} and {path} name the same split: rename one")
+    return found
+
+
+def _read_splits(files: dict[str, Path], notes: list[str], skip: set[str]) -> dict[str, tuple[Rows, Rows]]:
+    parts, skipped = {}, list[str]()
+    for role, names in SPLIT_NAMES.items():
+        found = [files[name + ending] for name in names for ending in ENDINGS if name + ending in files]
+        if found and role not in skip:
+            rows = read_class_folders(found[0], skipped) if found[0].is_dir() else read_table(found[0])
+            parts[role] = rows, rows
+            if len(found) > 1:
+                notes.append(f"the {role} split is what {found[0]} holds, whatever is in {found[1]}")
+    if skipped:
+        notes.append(f"skipped {len(skipped)} file(s) that are not images of a class, such as {skipped[0]}")
+    return parts
+
+
+def _classes(files: dict[str, Path], train: Rows, test: Rows, released: bool) -> list[str]:
+    class_file = next((files[name] for name in CLASS_FILES if name in files), None)
+    if not train.lines and not test.lines:
+        source, classes = train.file, folder_classes(train.file, test.file)
+    elif class_file is not None:
+        source, classes = class_file, read_classes(class_file)
+    elif released:
+        return clothing1m.CATEGORIES
+    elif not train.lines or not test.lines:
+        folders = test if train.lines else train
+        source, classes = folders.file, list(dict.fromkeys(folders.labels))
+    else:
+        source, classes = train.file, shared_classes(train, test)
+    if len(classes) < 2:
+        raise InputError(f"{source} needs at least 2 classes, and has {len(classes)}")
+    return classes
+
+
+def _split(images: Rows, labelled: Rows, classes: list[str], root: Path, top: Path) -> Split:
+    """`images` says where each image is, and the same row of `labelled` gives its label."""
+    names, labels = locate(images, root, top), number_labels(labelled, classes)
+    prefix = os.path.join(root, "")
+    paths = [name if os.path.isabs(name) else prefix + name for name in names]
+    split = Split(names, paths, labels, list_file=str(images.file), lines=images.lines)
+    if len(set(names)) == len(names):
+        return split
+    return split.select(list(images.first_rows(names, labels.tolist()).values()))

@@ -1,0 +1,149 @@
+"""Text files that list images and their labels, as programs write them and as people save them."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from masking_fast.data.errors import InputError
+from masking_fast.data.images import IMAGE_SUFFIXES
+from masking_fast.data.text import read_text
+
+PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "sample")
+LABEL_HEADERS = ("label", "given", "class", "category", "target")
+SEPARATORS = ",;\t| "
+MOST_TITLE_LINES = 50
+
+_IMAGE = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
+_NAMES_AN_IMAGE = re.compile(rf'{_IMAGE}(?:["{SEPARATORS}]|$)', re.IGNORECASE)
+# With no header, a path ends at its last image suffix. So it may hold separators, and so may the label.
+_PATH_AND_LABEL = re.compile(rf'"?(.*{_IMAGE})"?(?:[{SEPARATORS}]+"?(.*?)"?)?', re.IGNORECASE)
+_TWO_WORDS = re.compile(rf"([^{SEPARATORS}]+)(?:[{SEPARATORS}]+(.*))?")
+_BLANK = SEPARATORS + "\u00a0"
+
+
+@dataclass
+class Rows:
+    """Paths and labels as they are written, and the line of each. Class folders have no lines."""
+
+    file: Path
+    paths: list[str]
+    labels: list[str]
+    lines: list[int]
+
+    def error(self, row: int, problem: str) -> InputError:
+        return (
+            line_error(self.file, self.lines[row], problem)
+            if self.lines
+            else InputError(f"{self.file}: {problem}")
+        )
+
+    def select(self, rows: list[int]) -> "Rows":
+        columns = self.paths, self.labels, self.lines
+        return Rows(self.file, *([column[row] for row in rows] for column in columns))  # type: ignore[arg-type, misc]
+
+    def first_rows(self, names: list[str], labels: Sequence[object]) -> dict[str, int]:
+        """The first row of each name. A name may come twice, but not with two labels."""
+        first: dict[str, int] = {}
+        for row, name in enumerate(names):
+            earlier = first.setdefault(name, row)
+            if labels[earlier] != labels[row]:
+                raise self.error(row, f"{self.paths[row]} has another label on line {self.lines[earlier]}")
+        return first
+
+
+def line_error(file: Path, line: int, problem: str) -> InputError:
+    return InputError(f"{file}, line {line}: {problem}")
+
+
+def read_lines(file: Path) -> list[tuple[int, str]]:
+    """The lines that say something, with their numbers. A spreadsheet saves an empty row as separators."""
+    lines = enumerate(read_text(file).split("\n"), start=1)
+    said = [(number, line) for number, line in lines if line.strip(_BLANK + '"')]
+    if not said:
+        raise InputError(f"{file} is empty")
+    return said
+
+
+def read_table(file: Path, labelled: bool = True) -> Rows:
+    """A path on each line and, if `labelled`, a label. A header may name the columns, and a title may come first."""
+    rows = Rows(file, [], [], [])
+    for number, path, label in _cells(file, read_lines(file)):
+        if not path:
+            raise line_error(file, number, "there is no path")
+        if labelled and not label:
+            raise line_error(file, number, f"{path} has no label")
+        rows.paths.append(path.replace("\\", "/").removeprefix("./"))
+        rows.labels.append(label)
+        rows.lines.append(number)
+    if not rows.paths:
+        raise InputError(f"{file} has a header and no rows")
+    return rows
+
+
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a name as a formula. Reading a table undoes it."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else cell
+
+
+def _from_text(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and as_text(cell[1:]) == cell else cell
+
+
+def _cells(file: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
+    for start, (_, line) in enumerate(lines[:MOST_TITLE_LINES]):
+        if _NAMES_AN_IMAGE.search(line) and not line.startswith("#"):
+            return _plain_cells(lines, start)
+        for separator in SEPARATORS:
+            header = [re.sub(r"[\s_-]", "", cell).lower() for cell in _split(line[:1000], separator)]
+            if {*header} & {*PATH_HEADERS} and {*header} & {*LABEL_HEADERS} and _is_header(header, separator):
+                return _named_cells(file, lines, start, separator, header)
+    return _plain_cells(lines, 0)
+
+
+def _is_header(words: list[str], separator: str) -> bool:
+    """A title such as `image label list` is not one."""
+    return separator != " " or len(words) == 2
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        line = line.strip()
+    if '"' not in line and separator != " ":
+        return line.split(separator)
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def _plain_cells(lines: list[tuple[int, str]], start: int) -> Iterator[tuple[int, str, str]]:
+    for number, line in islice(lines, start, None):
+        line = line.strip(_BLANK)
+        if match := _PATH_AND_LABEL.fullmatch(line):
+            yield number, match[1], match[2] or ""
+        elif not line.startswith("#") and (match := _TWO_WORDS.fullmatch(line)):
+            yield number, match[1], match[2] or ""
+
+
+def _named_cells(
+    file: Path, lines: list[tuple[int, str]], start: int, separator: str, header: list[str]
+) -> Iterator[tuple[int, str, str]]:
+    found = [next(name for name in names if name in header) for names in (PATH_HEADERS, LABEL_HEADERS)]
+    if twice := [name for name in found if header.count(name) > 1]:
+        raise line_error(file, lines[start][0], f"two columns are named {twice[0]!r}")
+    path, label = map(header.index, found)
+    for number, line in islice(lines, start + 1, None):
+        if line == lines[start][1] or (line.startswith("#") and not _NAMES_AN_IMAGE.search(line)):
+            continue
+        try:
+            cells = _split(line, separator)
+        except csv.Error as error:
+            raise line_error(file, number, str(error)) from error
+        while len(cells) > len(header) and not cells[-1].strip():
+            cells.pop()
+        if (extra := len(cells) - len(header)) > 0:  # Separators in a file name that has no quotes.
+            cells[path : path + extra + 1] = [separator.join(cells[path : path + extra + 1])]
+            if not cells[path].strip().lower().endswith(IMAGE_SUFFIXES):
+                raise line_error(file, number, f"there are {extra} more cell(s) than the header has columns")
+        cells += [""] * (len(header) - len(cells))
+        yield number, _from_text(cells[path].strip()), _from_text(cells[label].strip())

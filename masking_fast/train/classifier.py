@@ -1,0 +1,49 @@
+"""A model on its device, from pixels to logits."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from accelerate.utils import broadcast
+from torch import Tensor, nn
+
+from masking_fast.data.dataset import Split
+from masking_fast.data.pipeline import Pipeline
+from masking_fast.train import hardware, ranks
+from masking_fast.train.models import ModelCard
+
+
+class Classifier(nn.Module):
+    """Takes uint8 `[B, H, W, 3]` on any device, runs in mixed precision, and gives float32 logits."""
+
+    def __init__(self, model: nn.Module, card: ModelCard, precision: str, batch_size: int) -> None:
+        super().__init__()
+        self.card, self.batch_size = card, batch_size
+        self.device, self.dtype = ranks.world().device, hardware.DTYPES[precision]
+        self.memory_format = hardware.memory_format(self.device, precision)
+        self.model = model.to(self.device, memory_format=self.memory_format)  # type: ignore[call-overload]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        inputs = self.card.normalise(pixels.to(self.device, non_blocking=True))
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.model(inputs.contiguous(memory_format=self.memory_format)).float()
+
+    @torch.no_grad()
+    def predictions(self, images: Pipeline, rows: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of `rows` and their logits, on the CPU."""
+        self.eval()
+        batches = torch.tensor(rows).split(self.batch_size) if rows else ()
+        for batch, pixels in zip(batches, images.plain(batches), strict=True):
+            logits = self(pixels).cpu()
+            if not logits.isfinite().all():
+                raise FloatingPointError("non-finite predictions")
+            yield batch, logits
+
+    def accuracy(self, split: Split, images: Pipeline) -> float:
+        """Each process scores its own rows, with the first process's BatchNorm statistics."""
+        broadcast(list(self.model.buffers()))
+
+        def correct() -> int:
+            batches = self.predictions(images, ranks.own_rows(len(split)))
+            return sum(int((logits.argmax(1) == split.labels[rows]).sum()) for rows, logits in batches)
+
+        return sum(ranks.on_each(correct)) / len(split)

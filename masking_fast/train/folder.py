@@ -1,0 +1,138 @@
+"""A run's folder. It serves one run, and each file in it is either whole or absent."""
+
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from masking_fast.data.errors import InputError
+from masking_fast.train import ranks
+from masking_fast.train.settings import flag
+
+FORMAT_VERSION = 1
+IDENTITY, SETTINGS, CHECKPOINT = "run.json", "settings.toml", "checkpoint.pt"
+MODEL, TRANSITION, LABELS, METRICS = "model.safetensors", "transition.csv", "labels.csv", "metrics.json"
+FILES = IDENTITY, SETTINGS, CHECKPOINT, MODEL, TRANSITION, LABELS, METRICS
+DIFFERENCES = {"data_digest": "other data or labels", "processes": "another number of processes"}
+
+
+class RunFolder:
+    """Every process calls these methods, and the first alone touches the disk. Machines need not share one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def claimed(self, identity: dict[str, Any], settings: str) -> Iterator[None]:
+        """Hold the folder, if it is free or holds the run of this `identity`. A killed run holds no lock."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            ranks.on_main(lambda: self._claim(lock, {"format_version": FORMAT_VERSION, **identity}, settings))
+            try:
+                yield
+            except BaseException:
+                if lock.is_locked and self._present() == [IDENTITY, SETTINGS]:  # There is nothing to lose.
+                    for name in (SETTINGS, IDENTITY):
+                        (self.path / name).unlink()
+                raise
+        finally:
+            lock.release()
+
+    def read(self, name: str) -> bytes | None:
+        path = self.path / name
+        return ranks.on_main(lambda: path.read_bytes() if path.exists() else None)
+
+    def metrics(self) -> dict[str, Any] | None:
+        """Those of a finished run."""
+        stored = self.read(METRICS)
+        return None if stored is None else _parse(stored, self.path / METRICS)
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        if (stored := self.read(CHECKPOINT)) is None:
+            return None
+        try:
+            return torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+        except Exception as error:  # A damaged archive raises many types.
+            raise InputError(
+                f"{self.path / CHECKPOINT} is damaged, or holds more than tensors: delete it to start again"
+            ) from error
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        def write() -> None:
+            torch.save(state, stored := io.BytesIO())
+            write_whole(self.path / CHECKPOINT, stored.getbuffer())
+
+        ranks.on_main(write)
+
+    def _present(self) -> list[str]:
+        return [name for name in FILES if os.path.lexists(self.path / name)]
+
+    def _claim(self, lock: FileLock, identity: dict[str, Any], settings: str) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another run is using {self.path}: choose another --out") from None
+        except OSError as error:
+            cause = "it is a file" if self.path.is_file() else error.strerror
+            raise InputError(f"cannot write to --out {self.path}: {cause}") from error
+        present = self._present()
+        if IDENTITY in present:
+            self._require_same(_parse((self.path / IDENTITY).read_bytes(), self.path / IDENTITY), identity)
+        elif present:
+            raise InputError(f"{self.path} already holds {', '.join(present)}: choose another --out")
+        else:
+            write_whole(self.path / IDENTITY, json.dumps(identity, indent=2).encode())
+        if SETTINGS not in present:
+            write_whole(self.path / SETTINGS, settings.encode(errors="backslashreplace"))
+
+    def _require_same(self, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+        if saved.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"{self.path / IDENTITY} has format version {saved.get('format_version')}, and this release "
+                f"reads version {FORMAT_VERSION}: choose another --out"
+            )
+        differences = [
+            DIFFERENCES.get(name) or f"{flag(name)} {saved.get(name)}, not {value}"
+            for name, value in wanted.items()
+            if saved.get(name) != value
+        ]
+        if differences:
+            raise InputError(
+                f"{self.path} holds a run with {'; '.join(differences)}: "
+                "repeat its command to continue it, or choose another folder"
+            )
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Write aside, flush to the disk and then rename, so that a kill or a full disk leaves what was there."""
+    aside = path.with_name(f".{path.name}.partial")
+    try:
+        with aside.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        aside.replace(path)
+    except OSError as error:
+        aside.unlink(missing_ok=True)
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def first_unused(folder: Path) -> Path:
+    """`folder` or, if it holds a run, the first of `folder/run-2`, `folder/run-3`, … that does not."""
+    candidates = chain([folder], (folder / f"run-{number}" for number in count(2)))
+    return next(candidate for candidate in candidates if not RunFolder(candidate)._present())
+
+
+def _parse(stored: bytes, path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(stored))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or was not written by masking-fast: {error}") from error

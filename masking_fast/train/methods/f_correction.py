@@ -1,0 +1,31 @@
+"""F-correction (Patrini et al., CVPR 2017): train on from a noisy run, with its estimate of the transition fixed."""
+
+import torch
+from torch import Tensor, nn
+
+from masking_fast.data.masks import named_mask
+from masking_fast.functional import masking_loss
+from masking_fast.train.method import Method, Task
+from masking_fast.train.support import transition_of
+from masking_fast.transition import Transition
+
+
+class FCorrection(Method):
+    default_estimate = "anchor"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.support = named_mask("full", task.dataset.classes)
+        self.theta = nn.Parameter(torch.zeros(self.support.nnz), requires_grad=False)
+
+    def start_from(self, estimate: Tensor) -> None:
+        self.theta.detach().copy_(estimate.flatten())
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return masking_loss(logits, labels, self.theta, self.support, structure_weight=0.0)
+
+    def transition(self) -> Transition:
+        return transition_of(self.theta, self.support)
+
+
+METHOD = FCorrection

@@ -1,0 +1,102 @@
+"""The paper's four comparisons, the runs that each is made of, and the budgets to run them at."""
+
+from dataclasses import dataclass
+
+from masking_fast.train.settings import Settings
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One row of the table. `published_as` is the paper's method that it stands beside."""
+
+    method: str
+    estimate: str | None = None
+    published_as: str | None = None
+
+
+VARIANTS = {
+    "noisy": Variant("noisy", published_as="noisy"),
+    "f-correction-anchor": Variant("f-correction", "anchor", "F-correction"),
+    "f-correction-percentile": Variant("f-correction", "percentile"),
+    "s-adaptation-anchor": Variant("s-adaptation", "anchor", "S-adaptation"),
+    "s-adaptation-percentile": Variant("s-adaptation", "percentile"),
+    "masking-gan": Variant("masking-gan", "anchor", "MASKING"),
+    "masking-elbo": Variant("masking-elbo"),
+    "masking": Variant("masking", published_as="MASKING"),
+    "oracle": Variant("oracle"),
+    "clean": Variant("clean", published_as="clean"),
+}
+
+CIFAR_BUDGETS = {
+    "small": Settings(model="tiny-cnn", epochs=8),
+    "paper": Settings(model="paper-cnn", epochs=384, batch_size=128),  # 150,000 steps
+}
+CLOTHING1M_BUDGETS = {
+    "small": Settings(model="resnet18", pretrained=True, image_size=64, epochs=2, train_limit=10_000),
+    "paper": Settings(),  # The data's own recipe.
+}
+BUDGETS = tuple(CIFAR_BUDGETS)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`accuracies` are in percent, in the order of `PUBLISHED`. `data` is None where it cannot be downloaded."""
+
+    title: str
+    data: str | None
+    classes: int
+    noise: str | None
+    budgets: dict[str, Settings]
+    accuracies: tuple[float, ...]
+    source: str
+
+    def published(self, variant: str) -> float | None:
+        name = VARIANTS[variant].published_as
+        return None if name is None else self.accuracies[PUBLISHED.index(name)]
+
+    def variants(self) -> list[str]:
+        """The oracle needs a transition that is known."""
+        return [name for name in VARIANTS if name != "oracle" or self.noise is not None]
+
+
+PUBLISHED = ("noisy", "F-correction", "S-adaptation", "MASKING", "clean")
+_CURVES = "read off the curves of Han et al. (2018), to about 0.5 points"
+
+COMPARISONS = {
+    "cifar10-column": Comparison(
+        "CIFAR-10, column noise",
+        "cifar10",
+        10,
+        "column",
+        CIFAR_BUDGETS,
+        (62.5, 72.3, 73.7, 75.3, 85.3),
+        _CURVES,
+    ),
+    "cifar10-tridiagonal": Comparison(
+        "CIFAR-10, tri-diagonal noise",
+        "cifar10",
+        10,
+        "tridiagonal",
+        CIFAR_BUDGETS,
+        (68.0, 54.2, 54.5, 81.9, 85.3),
+        _CURVES,
+    ),
+    "cifar100-block": Comparison(
+        "CIFAR-100, block noise",
+        "cifar100",
+        100,
+        "block",
+        CIFAR_BUDGETS,
+        (47.8, 50.6, 52.7, 55.8, 57.3),
+        _CURVES,
+    ),
+    "clothing1m": Comparison(
+        "Clothing1M",
+        None,
+        14,
+        None,
+        CLOTHING1M_BUDGETS,
+        (68.9, 69.8, 70.3, 71.1, 75.2),
+        "from Han et al. (2018)",
+    ),
+}
