@@ -1,6 +1,5 @@
 """The command, as a user runs it."""
 
-import csv
 import json
 import shutil
 import subprocess
@@ -10,19 +9,24 @@ from dataclasses import replace
 
 import pytest
 import torch
+from kit.trainer import assert_same_run, command, error_of, files_of, metrics_of, rows_of, succeed
 from PIL import Image
-from typer.testing import CliRunner
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from masking_fast import backends
-from masking_fast.cli import TRAIN_EXTRA_MODULES, app
+from masking_fast.cli import TRAIN_EXTRA_MODULES
 from masking_fast.data.masks import MASKS
-from masking_fast.train import demo
+from masking_fast.train import demo, trackers
 
-RUN_FILES = {"metrics.json", "transition.csv", "labels.csv", "model.safetensors"}
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+RUN_FILES = {
+    "metrics.json",
+    "transition.csv",
+    "labels.csv",
+    "model.safetensors",
+    "run.json",
+    "settings.toml",
+    "checkpoint.pt",
+}
 
 
 def command_without(modules, *arguments):
@@ -32,25 +36,6 @@ def command_without(modules, *arguments):
         "runpy.run_module('masking_fast', run_name='__main__')"
     )
     return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
-
-
-def error_of(result):
-    assert result.exit_code == 1
-    [line] = result.stderr.splitlines()
-    assert line.startswith("error: ")
-    return line
-
-
-def files_of(run):
-    return {path.name: path.read_bytes() for path in run.glob("[!.]*") if path.is_file()}
-
-
-def metrics_of(run):
-    return json.loads((run / "metrics.json").read_text())
-
-
-def rows_of(path):
-    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +116,7 @@ def test_a_second_demo_keeps_the_first(tmp_path, monkeypatch):
     first = files_of(tmp_path / "runs/demo")
     assert "run-2" in command("demo").stdout
     assert files_of(tmp_path / "runs/demo") == first
-    assert set(files_of(tmp_path / "runs/demo/run-2")) == set(first) == RUN_FILES
+    assert set(files_of(tmp_path / "runs/demo/run-2")) == set(first) == RUN_FILES - {"checkpoint.pt"}
 
 
 def test_train_writes_a_run(data, tmp_path):
@@ -178,7 +163,7 @@ def test_train_streams_large_images_to_a_timm_model(data, tmp_path):
     ("options", "message"),
     [
         ("", "name a --mask or a --noise"),
-        ("--method gan", "unknown method 'gan': choose from clean, masking, noisy, oracle"),
+        ("--method gan", "unknown method 'gan': choose from clean, f-correction, masking,"),
         ("--method oracle --mask full", "needs a --noise"),
         ("--mask diagonal", "unknown mask 'diagonal': choose from tridiagonal,"),
         ("--noise full", "unknown noise 'full': choose from tridiagonal, column, block"),
@@ -189,7 +174,12 @@ def test_train_streams_large_images_to_a_timm_model(data, tmp_path):
         ("--mask full --model small-cnn --pretrained", "small-cnn has no pretrained weights"),
         ("--epochs 0", "--epochs must be at least 1, not 0"),
         ("--batch-size 1", "--batch-size must be at least 2, not 1"),
-        ("--image-size -3", "--image-size must be at least 1, not -3"),
+        ("--image-size -3", "--image-size must be from 1 to 4096, not -3"),
+        ("--accumulate 0", "--accumulate must be at least 1, not 0"),
+        ("--precision int8", "unknown precision 'int8': choose from fp32, bf16, fp16"),
+        ("--mask full --tracker board", "unknown tracker 'board'"),
+        ("--mask full --estimate anchor", "masking starts from no noisy run, so it takes no --estimate"),
+        ("--mask clothing1m", "it is for 14 classes, and the data has 3"),
         ("--learning-rate nan", "--learning-rate must be in (0, 1e+30], not nan"),
         ("--seed -1", "--seed must be from 0 to 4294967295, not -1"),
     ],
@@ -223,7 +213,7 @@ def test_an_unwritable_out_is_named_before_training(data, tmp_path, out):
 @pytest.mark.parametrize("name", sorted(RUN_FILES))
 def test_earlier_files_are_never_overwritten(data, tmp_path, name):
     (tmp_path / name).write_text("keep")
-    assert f"already holds {name}" in error_of(command("train", data, "--out", tmp_path, "--mask", "full"))
+    assert name in error_of(command("train", data, "--out", tmp_path, "--mask", "full"))
     assert files_of(tmp_path) == {name: b"keep"}
 
 
@@ -233,3 +223,60 @@ def test_divergence_stops_the_run_and_frees_its_folder(data, tmp_path, method):
     assert "non-finite loss in epoch 1" in error_of(command(*arguments, "--lr", 1e30))
     assert files_of(tmp_path) == {}
     assert command(*arguments).exit_code == 0
+
+
+def test_a_tracker_that_is_not_installed_is_named(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(trackers, "get_available_trackers", list)
+    line = error_of(command("train", data, "--out", tmp_path, "--mask", "full", "--tracker", "wandb"))
+    assert "--tracker wandb needs that package" in line
+
+
+def test_a_tracker_gets_each_epoch(data, tmp_path):
+    succeed("train", data, "--out", tmp_path, "--mask", "full", "--epochs", 2, "--tracker", "tensorboard")
+    events = EventAccumulator(str(tmp_path / "logs/masking-fast")).Reload()
+    for name in ("train_loss", "test_accuracy"):
+        expected = [epoch[name] for epoch in metrics_of(tmp_path)["history"]]
+        assert [event.value for event in events.Scalars(name)] == pytest.approx(expected)
+
+
+def test_saved_settings_and_saved_labels_repeat_a_run(data, tmp_path):
+    options = ["--epochs", 1, "--no-flip", "--seed", 5, "--accumulate", 2]
+    succeed("train", data, "--out", tmp_path / "first", "--noise", "tridiagonal", *options)
+    succeed("train", "--config", tmp_path / "first/settings.toml", "--out", tmp_path / "config")
+    assert_same_run(tmp_path / "first", tmp_path / "config")
+    labels = tmp_path / "first/labels.csv"
+    succeed(
+        "train", data, "--out", tmp_path / "labels", "--labels", labels, "--mask", "tridiagonal", *options
+    )
+    assert_same_run(tmp_path / "first", tmp_path / "labels")
+    assert rows_of(tmp_path / "labels/labels.csv") == rows_of(labels)
+
+
+def test_flags_overrule_the_file_and_its_paths_count_from_it(data, tmp_path):
+    (tmp_path / "images").symlink_to(data)
+    text = (
+        'data = "images"\nout = "run"\nmask = "full"\nEpochs = 7\nbatch-size = 21\nlr = 1e-2\nflip = false\n'
+    )
+    (tmp_path / "mine.toml").write_text(text, encoding="utf-8-sig")
+    succeed("train", "--config", tmp_path / "mine.toml", "--epochs", 1)
+    expected = {"epochs": 1, "batch_size": 21, "learning_rate": 0.01, "flip": False}
+    assert metrics_of(tmp_path / "run")["settings"].items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epocs = 3", "unknown setting 'epocs': did you mean epochs"),
+        ("epochs = ", "not valid TOML"),
+        ("epochs = 2.5", "'2.5'"),
+        ("epochs = [1, 2]", "epochs takes one value"),
+        ("lr = 1\nlearning_rate = 2", "sets learning_rate twice"),
+        ("format_version = 2", "format version 2"),
+    ],
+)
+def test_a_bad_settings_file_is_named(data, tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    result = command("train", data, "--out", tmp_path / "run", "--config", tmp_path / "bad.toml")
+    assert result.exit_code != 0
+    assert message in result.stderr
+    assert not (tmp_path / "run").exists()

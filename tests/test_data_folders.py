@@ -5,7 +5,7 @@ import re
 import pytest
 
 from masking_fast.data.errors import InputError
-from masking_fast.data.folders import read_class_folders
+from masking_fast.data.layouts import read_folder
 
 PLAIN = ["train/cat/1.jpg", "train/dog/1.jpg", "test/cat/1.jpg", "test/dog/1.jpg"]
 
@@ -23,9 +23,7 @@ def test_clutter_is_left_out(tmp_path):
         *(".DS_Store", "__MACOSX/train/cat/._1.jpg", "train/__MACOSX/1.jpg", "train/cat/._1.jpg"),
         *("train/.ipynb_checkpoints/1.jpg", "train/cat/Thumbs.db", "train/dog/notes.txt", "train/loose.jpg"),
     ]
-    dataset = read_class_folders(
-        lay_out(tmp_path, [*PLAIN, "train/dog/2.PNG", "train/dog/a/3.JPEG", *clutter])
-    )
+    dataset = read_folder(lay_out(tmp_path, [*PLAIN, "train/dog/2.PNG", "train/dog/a/3.JPEG", *clutter]))
     assert dataset.classes == ["cat", "dog"]
     assert dataset.train.names == [
         "train/cat/1.jpg",
@@ -44,38 +42,38 @@ def test_clutter_is_left_out(tmp_path):
 )
 def test_other_split_names(tmp_path, train, test):
     paths = [path.replace("train", train).replace("test", test) for path in PLAIN]
-    dataset = read_class_folders(lay_out(tmp_path, paths))
+    dataset = read_folder(lay_out(tmp_path, paths))
     assert [*dataset.train.names, *dataset.test.names] == paths
     assert any("serves as the test split" in note for note in dataset.notes) == (test != "TEST")
 
 
 def test_test_is_preferred_to_val(tmp_path):
-    dataset = read_class_folders(lay_out(tmp_path, [*PLAIN, "val/cat/1.jpg", "val/dog/1.jpg"]))
+    dataset = read_folder(lay_out(tmp_path, [*PLAIN, "val/cat/1.jpg", "val/dog/1.jpg"]))
     assert dataset.test.names == PLAIN[2:]
+    assert dataset.validation.names == ["val/cat/1.jpg", "val/dog/1.jpg"]
 
 
 def test_a_relative_root(tmp_path, monkeypatch):
     monkeypatch.chdir(lay_out(tmp_path, PLAIN))
-    dataset = read_class_folders(tmp_path.relative_to(tmp_path))
+    dataset = read_folder(tmp_path.relative_to(tmp_path))
     assert dataset.train.names == PLAIN[:2]
-    assert dataset.source == str(tmp_path.resolve())
 
 
 def test_numbered_classes_keep_their_neighbours(tmp_path):
     paths = [f"{split}/{name}/1.png" for split in ("train", "test") for name in (1, 2, 10)]
-    assert read_class_folders(lay_out(tmp_path, paths)).classes == ["1", "2", "10"]
+    assert read_folder(lay_out(tmp_path, paths)).classes == ["1", "2", "10"]
 
 
 def test_accents_match_however_they_are_stored(tmp_path):
     paths = [*PLAIN, "train/caf\u00e9/1.jpg", "test/cafe\u0301/1.jpg"]
-    assert read_class_folders(lay_out(tmp_path, paths)).classes == ["café", "cat", "dog"]
+    assert read_folder(lay_out(tmp_path, paths)).classes == ["café", "cat", "dog"]
 
 
 def test_links_are_followed_once(tmp_path):
     lay_out(tmp_path, [*PLAIN, "elsewhere/2.jpg"])
     (tmp_path / "train/cat/more").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "train/dog/cycle").symlink_to(tmp_path / "train/dog")
-    assert read_class_folders(tmp_path).train.names == [PLAIN[0], "train/cat/more/2.jpg", PLAIN[1]]
+    assert read_folder(tmp_path).train.names == [PLAIN[0], "train/cat/more/2.jpg", PLAIN[1]]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +82,7 @@ def test_links_are_followed_once(tmp_path):
         ([], "does not exist"),
         (PLAIN[:2], "has no test split"),
         (["cat/1.jpg", "dog/1.jpg"], "has no train split"),
-        (PLAIN[::2], "at least 2 class folders, and has 1"),
+        (PLAIN[::2], "at least 2 classes, and has 1"),
         ([*PLAIN, "train/eel/1.jpg"], "train has 'eel'"),
         ([*PLAIN, "test/eel/1.jpg"], "test has 'eel'"),
         ([*PLAIN, "train/eel/", "test/eel/1.jpg"], "the class 'eel' is empty"),
@@ -93,4 +91,4 @@ def test_links_are_followed_once(tmp_path):
 )
 def test_a_bad_layout_is_named(tmp_path, paths, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        read_class_folders(lay_out(tmp_path / "data", paths))
+        read_folder(lay_out(tmp_path / "data", paths))

@@ -7,11 +7,11 @@ from PIL import Image
 from rich.progress import Progress
 
 from masking_fast.data import pipeline
+from masking_fast.data.dataset import Split
 from masking_fast.data.errors import InputError
-from masking_fast.data.images import open_image, typical_side
-from masking_fast.data.pipeline import InMemory, Streamed, open_pipeline, split_batches
-
-SILENT = Progress(disable=True)
+from masking_fast.data.images import decode
+from masking_fast.data.pipeline import InMemory, Streamed, draw_epoch
+from masking_fast.train.loader import Loader
 
 
 def ramps(count, side):
@@ -19,9 +19,17 @@ def ramps(count, side):
     return list(np.indices((count, side, side)).transpose(1, 2, 3, 0).astype(np.uint8))
 
 
-def epoch_of(source, *, seed=0, epoch=1, flip=True):
-    indices, pixels = zip(*source.augmented(8, seed=seed, epoch=epoch, flip=flip), strict=True)
-    return torch.cat(indices), torch.cat(pixels)
+def split_of(images):
+    return Split(range(len(images)), images, torch.zeros(len(images)))
+
+
+def open_pipeline(images, side):
+    return Loader(Progress(disable=True), workers=2).pipeline(split_of(images), side)
+
+
+def epoch_of(source, count, *, seed=0, epoch=1, flip=True, batch_size=8):
+    order, draws = draw_epoch(count, seed, epoch, flip)
+    return order, torch.cat(list(source.augmented(order.split(batch_size), draws)))
 
 
 @pytest.mark.parametrize(
@@ -44,9 +52,9 @@ def epoch_of(source, *, seed=0, epoch=1, flip=True):
 def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, expected):
     path = tmp_path / f"image.{suffix}"
     Image.new(mode, (8, 8), colour).save(path)
-    image = open_image(str(path))
-    assert image.mode == "RGB"
-    assert image.getpixel((3, 3)) == pytest.approx(expected, abs=1)
+    pixels = decode(str(path))
+    assert (pixels.shape, pixels.dtype) == ((8, 8, 3), np.uint8)
+    assert pixels[3, 3].tolist() == pytest.approx(expected, abs=1)
 
 
 def test_exif_rotation_is_applied(tmp_path):
@@ -55,14 +63,17 @@ def test_exif_rotation_is_applied(tmp_path):
     exif = image.getexif()
     exif[0x0112] = 6  # Shown turned clockwise, which takes the white left half to the top.
     image.save(tmp_path / "photo.jpg", exif=exif)
-    upright = np.asarray(open_image(str(tmp_path / "photo.jpg")))
+    upright = decode(str(tmp_path / "photo.jpg"))
     assert upright.shape == (32, 16, 3)
     assert upright[:16].min() > 250
     assert upright[16:].max() < 5
 
 
 def test_typical_side_is_the_median_shorter_side():
-    assert typical_side([np.zeros(shape, np.uint8) for shape in [(8, 90), (40, 30), (500, 500)]]) == 30
+    assert (
+        split_of([np.zeros(shape, np.uint8) for shape in [(8, 90), (40, 30), (500, 500)]]).typical_side()
+        == 30
+    )
 
 
 @pytest.mark.parametrize("side", [16, 80])
@@ -73,19 +84,22 @@ def test_a_broken_image_is_named_before_any_batch(tmp_path, monkeypatch, side, k
     Image.effect_noise((64, 64), 50).save(path)
     path.write_bytes(path.read_bytes()[: int(keep * path.stat().st_size)])
     with pytest.raises(InputError, match=r"^cannot read the image \S+broken.jpg: [^\n]+$"):
-        open_pipeline([*ramps(3, 8), str(path)], side, SILENT)
+        open_pipeline([*ramps(3, 8), str(path)], side)
 
 
-@pytest.mark.parametrize(("count", "sizes"), [(1, [1]), (8, [4, 4]), (9, [4, 5]), (10, [4, 4, 2])])
-def test_no_batch_of_one_is_left_over(count, sizes):
-    assert [len(batch) for batch in split_batches(torch.arange(count), 4)] == sizes
+@pytest.mark.parametrize("side", [16, 80])
+def test_several_faults_are_named_at_once_and_then_the_search_ends(tmp_path, side):
+    with pytest.raises(
+        InputError, match=r"/0.jpg: it is missing; .*/9.jpg: it is missing; and perhaps more$"
+    ):
+        open_pipeline([str(tmp_path / f"{number}.jpg") for number in range(30)], side)
 
 
 def test_small_images_are_kept_in_memory_while_they_fit(monkeypatch):
-    assert isinstance(open_pipeline(ramps(2, 8), 64, SILENT), InMemory)
-    assert isinstance(open_pipeline(ramps(2, 8), 65, SILENT), Streamed)
+    assert isinstance(open_pipeline(ramps(2, 8), 64), InMemory)
+    assert isinstance(open_pipeline(ramps(2, 8), 65), Streamed)
     monkeypatch.setattr(pipeline, "MEMORY_LIMIT", 1000)
-    assert isinstance(open_pipeline(ramps(2, 8), 64, SILENT), Streamed)
+    assert isinstance(open_pipeline(ramps(2, 8), 64), Streamed)
 
 
 @pytest.mark.parametrize("side", [32, 72], ids=["in memory", "streamed"])
@@ -93,30 +107,29 @@ class TestPipelines:
     def test_plain_batches_are_the_central_squares(self, side):
         images = ramps(3, side)
         wide = np.pad(images[2], ((0, 0), (10, 10), (0, 0)), constant_values=255)
-        [(indices, pixels)] = open_pipeline([*images[:2], wide], side, SILENT).plain(8)
-        assert indices.tolist() == [0, 1, 2]
+        [pixels] = open_pipeline([*images[:2], wide], side).plain([torch.arange(3)])
         np.testing.assert_array_equal(pixels, images)
 
     def test_an_epoch_has_each_image_once_beside_its_index(self, side):
-        indices, pixels = epoch_of(open_pipeline(ramps(33, side), side, SILENT))
+        indices, pixels = epoch_of(open_pipeline(ramps(33, side), side), 33)
         assert indices.tolist() != sorted(indices.tolist()) == list(range(33))
         assert pixels.shape == (33, side, side, 3)
         assert (pixels[..., 0] == indices[:, None, None]).all()
 
     @pytest.mark.parametrize("flip", [False, True])
     def test_flips_are_horizontal_and_optional(self, side, flip):
-        _, pixels = epoch_of(open_pipeline(ramps(40, side), side, SILENT), flip=flip)
+        _, pixels = epoch_of(open_pipeline(ramps(40, side), side), 40, flip=flip)
         mirrored = int((pixels[:, 0, 0, 2] > pixels[:, 0, -1, 2]).sum())
         assert 10 <= mirrored <= 30 if flip else mirrored == 0
         assert (pixels[:, 0, 0, 1] < pixels[:, -1, 0, 1]).all()
         assert len(pixels[:, side // 2, side // 2, 1].unique()) >= 5  # Each image has its own crop.
 
     def test_an_epoch_depends_on_seed_and_number_alone(self, side, monkeypatch):
-        source = open_pipeline(ramps(20, side), side, SILENT)
+        source = open_pipeline(ramps(20, side), side)
         global_state = torch.get_rng_state()
-        _, first = epoch_of(source)
-        assert not torch.equal(first, epoch_of(source, epoch=2)[1])
-        assert not torch.equal(first, epoch_of(source, seed=1)[1])
+        _, first = epoch_of(source, 20)
+        assert not torch.equal(first, epoch_of(source, 20, epoch=2)[1])
+        assert not torch.equal(first, epoch_of(source, 20, seed=1)[1])
         monkeypatch.setattr(pipeline, "IMAGES_PER_WORKER", 10)
-        assert torch.equal(first, epoch_of(source)[1])
+        assert torch.equal(first, epoch_of(source, 20, batch_size=3)[1])
         assert torch.equal(global_state, torch.get_rng_state())

@@ -44,7 +44,7 @@ def shared_classes(train: Rows, test: Rows) -> list[str]:
                 f"{train.file} and {test.file} both use {both[0]!r} and {both[1]!r}, which may be one class "
                 "or two: name all classes in a classes.txt"
             )
-        classes.append(min(both or names, key=lambda name: (len(name), name)))
+        classes.append(min(both or spellings[1][key], key=lambda name: (len(name), name)))
     return in_order(classes)
 
 
@@ -71,6 +71,8 @@ def number_labels(rows: Rows, classes: list[str]) -> Tensor:
         hint = (
             f"did you mean {' or '.join(map(repr, nearest))}?" if nearest else f"the data has {len(classes)}"
         )
+        if any(separator in label for separator in ",;\t"):
+            hint = "if the table has more columns, name two of them path and label in a header"
         raise rows.error(rows.labels.index(label), f"unknown class {label!r}: {hint}") from None
 
 

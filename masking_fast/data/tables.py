@@ -14,6 +14,7 @@ from masking_fast.data.text import read_text
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "sample")
 LABEL_HEADERS = ("label", "given", "class", "category", "target")
 SEPARATORS = ",;\t| "
+COMMENT = "# "
 MOST_TITLE_LINES = 50
 
 _IMAGE = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
@@ -94,18 +95,15 @@ def _from_text(cell: str) -> str:
 
 def _cells(file: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
     for start, (_, line) in enumerate(lines[:MOST_TITLE_LINES]):
-        if _NAMES_AN_IMAGE.search(line) and not line.startswith("#"):
+        if _NAMES_AN_IMAGE.search(line) and not line.startswith(COMMENT):
             return _plain_cells(lines, start)
         for separator in SEPARATORS:
             header = [re.sub(r"[\s_-]", "", cell).lower() for cell in _split(line[:1000], separator)]
-            if {*header} & {*PATH_HEADERS} and {*header} & {*LABEL_HEADERS} and _is_header(header, separator):
+            # Words between spaces name columns only where they must. A title may have the same words.
+            plain = separator == " " and not (len(header) == 2 and header[0] in LABEL_HEADERS)
+            if {*header} & {*PATH_HEADERS} and {*header} & {*LABEL_HEADERS} and not plain:
                 return _named_cells(file, lines, start, separator, header)
     return _plain_cells(lines, 0)
-
-
-def _is_header(words: list[str], separator: str) -> bool:
-    """A title such as `image label list` is not one."""
-    return separator != " " or len(words) == 2
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -119,9 +117,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _plain_cells(lines: list[tuple[int, str]], start: int) -> Iterator[tuple[int, str, str]]:
     for number, line in islice(lines, start, None):
         line = line.strip(_BLANK)
-        if match := _PATH_AND_LABEL.fullmatch(line):
-            yield number, match[1], match[2] or ""
-        elif not line.startswith("#") and (match := _TWO_WORDS.fullmatch(line)):
+        if not line.startswith(COMMENT) and (match := _PATH_AND_LABEL.fullmatch(line) or _TWO_WORDS.fullmatch(line)):
             yield number, match[1], match[2] or ""
 
 
@@ -133,7 +129,7 @@ def _named_cells(
         raise line_error(file, lines[start][0], f"two columns are named {twice[0]!r}")
     path, label = map(header.index, found)
     for number, line in islice(lines, start + 1, None):
-        if line == lines[start][1] or (line.startswith("#") and not _NAMES_AN_IMAGE.search(line)):
+        if line == lines[start][1] or line.startswith(COMMENT):
             continue
         try:
             cells = _split(line, separator)

@@ -21,6 +21,8 @@ class Classifier(nn.Module):
         self.device, self.dtype = ranks.world().device, hardware.DTYPES[precision]
         self.memory_format = hardware.memory_format(self.device, precision)
         self.model = model.to(self.device, memory_format=self.memory_format)  # type: ignore[call-overload]
+        if self.device.type == "cpu":
+            hardware.drop_idle_strides(model, torch.zeros(1, 3, card.image_size, card.image_size))
 
     def forward(self, pixels: Tensor) -> Tensor:
         inputs = self.card.normalise(pixels.to(self.device, non_blocking=True))

@@ -40,7 +40,7 @@ class Result:
 
 
 class Experiment:
-    """Making one checks the settings against the data and fills their gaps; `run` does the slow work."""
+    """Making one checks the settings against the data and builds the model; `run` does the slow work."""
 
     def __init__(self, dataset: Dataset, settings: Settings) -> None:
         require_installed(settings.tracker)
@@ -61,6 +61,8 @@ class Experiment:
             mask=self.task.mask_name if self.method.uses_mask else None,
             estimate=settings.estimate or self.method.default_estimate,
         )
+        set_seed(settings.seed)  # Every method starts from the same weights, whatever it has drawn.
+        self.model = self.card.build(self.recipe.pretrained)
 
     def identity(self) -> dict[str, Any]:
         """All that decides the weights."""
@@ -83,11 +85,9 @@ class Experiment:
         log: Callable[[str], None] = lambda line: None,
     ) -> Result:
         """Train from the checkpoint in `folder`, if any. `noisy_model` gives a noisy run's model.safetensors."""
-        settings, recipe = self.settings, self.recipe
+        settings, recipe, model = self.settings, self.recipe, self.model
         checkpoint = folder.load_checkpoint() if folder else None
         fresh = checkpoint is None
-        set_seed(settings.seed)  # Every method starts from the same weights, whatever it has drawn.
-        model = self.card.build(recipe.pretrained and fresh and settings.estimate is None)
         classifier = Classifier(model, self.card, recipe.precision, recipe.batch_size)
 
         held_out = {"validation_accuracy": self.dataset.validation, "test_accuracy": self.dataset.test}

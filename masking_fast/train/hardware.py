@@ -1,6 +1,7 @@
 """The precision and memory format that suit a device."""
 
 import torch
+from torch import Tensor, nn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,3 +21,20 @@ def memory_format(device: torch.device, precision: str) -> torch.memory_format:
     """Channels-last is the native order of oneDNN's CPU kernels, and of a GPU's 16-bit ones."""
     native = device.type == "cpu" or (device.type == "cuda" and precision != "fp32")
     return torch.channels_last if native else torch.contiguous_format
+
+
+@torch.no_grad()
+def drop_idle_strides(model: nn.Module, example: Tensor) -> None:
+    """Give stride 1 to each convolution whose input is one pixel, which changes no result.
+
+    With a larger stride, oneDNN's 16-bit kernels return garbage for that convolution's weight gradient.
+    """
+
+    def unstride(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if isinstance(layer, nn.Conv2d) and inputs[0].shape[-2:] == (1, 1):
+            centred = tuple(size // 2 for size in layer.kernel_size)
+            if layer.padding == centred and layer.kernel_size[0] % 2:
+                layer.stride = 1, 1
+
+    with nn.modules.module.register_module_forward_pre_hook(unstride):
+        model.eval()(example)
