@@ -17,7 +17,7 @@ from masking_fast.train.settings import CHOICES, Settings
 
 TRAIN_EXTRA_MODULES = {
     *("PIL", "accelerate", "charset_normalizer", "matplotlib", "safetensors"),
-    *("sklearn", "timm", "tomlkit", "torchvision"),
+    *("simplejpeg", "sklearn", "timm", "tomlkit", "torchvision"),
 }
 
 app = typer.Typer(

@@ -7,6 +7,7 @@ from PIL import Image
 from rich.progress import Progress
 
 from masking_fast.data import pipeline
+from masking_fast.data.crops import random_part
 from masking_fast.data.dataset import Split
 from masking_fast.data.errors import InputError
 from masking_fast.data.images import decode
@@ -67,6 +68,29 @@ def test_exif_rotation_is_applied(tmp_path):
     assert upright.shape == (32, 16, 3)
     assert upright[:16].min() > 250
     assert upright[16:].max() < 5
+
+
+@pytest.mark.parametrize(
+    ("at_least", "shape"), [(None, (203, 301)), (102, (203, 301)), (100, (102, 151)), (1, (26, 38))]
+)
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}], ids=str)
+def test_a_jpeg_has_pillows_pixels_at_every_reduction(tmp_path, at_least, shape, options):
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(203, 301, 3), dtype=np.uint8)).save(
+        tmp_path / "photo.jpg", **options
+    )
+    expected = Image.open(tmp_path / "photo.jpg")
+    if at_least:
+        expected.draft(None, (at_least, at_least))
+    pixels = decode(str(tmp_path / "photo.jpg"), at_least)
+    assert pixels.shape == (*shape, 3)
+    np.testing.assert_allclose(pixels.astype(int), np.array(expected), atol=2)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 300), (300, 2), (90, 90)])
+@pytest.mark.parametrize("draw", [0, 0.999999])
+def test_a_crop_fits_an_image_of_any_shape(shape, draw):
+    part = random_part(np.full((*shape, 3), 9, np.uint8), 72, [draw] * 4)
+    np.testing.assert_array_equal(part, np.full((72, 72, 3), 9))
 
 
 def test_typical_side_is_the_median_shorter_side():

@@ -246,9 +246,7 @@ def test_a_saved_classifier_reloads(tmp_path, model):
 def test_pretrained_weights_are_loaded_only_on_request(tmp_path):
     published = timm.create_model("test_resnet")
     timm.models.save_for_hf(published, tmp_path, safe_serialization=True)
-    settings = Settings(
-        method="noisy", model=f"local-dir:{tmp_path}", seed=123
-    )
+    settings = Settings(method="noisy", model=f"local-dir:{tmp_path}", seed=123)
     for pretrained in (False, True):
         model = Experiment(in_memory(), replace(settings, pretrained=pretrained)).model
         assert torch.equal(model.layer1[0].conv1.weight, published.layer1[0].conv1.weight) == pretrained

@@ -1,10 +1,12 @@
 """Any image, decoded to upright 8-bit RGB."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+import simplejpeg
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from masking_fast.data.errors import InputError
 
@@ -38,12 +40,24 @@ def decode(source: ImageSource, at_least: int | None = None) -> np.ndarray:
         with Image.open(io.BytesIO(stored)) as image:
             if at_least:
                 image.draft(None, (at_least, at_least))
+            if _is_plain_jpeg(image):
+                # The same pixels, without Pillow's copies. Pillow alone judges a file with a flaw.
+                with suppress(ValueError):
+                    return simplejpeg.decode_jpeg(stored, min_width=image.width, min_height=image.height)
             ImageOps.exif_transpose(image, in_place=True)
             return np.array(_to_rgb(image))
     except UnidentifiedImageError as error:
         raise InputError(f"cannot read the image {source}: it is broken, or in an unknown format") from error
     except Exception as error:  # Pillow's decoders raise many types on a damaged file.
         raise InputError(f"cannot read the image {source}: {error}") from error
+
+
+def _is_plain_jpeg(image: Image.Image) -> bool:
+    return (
+        image.format == "JPEG"
+        and image.mode == "RGB"
+        and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    )
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

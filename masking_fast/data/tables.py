@@ -117,7 +117,9 @@ def _split(line: str, separator: str) -> list[str]:
 def _plain_cells(lines: list[tuple[int, str]], start: int) -> Iterator[tuple[int, str, str]]:
     for number, line in islice(lines, start, None):
         line = line.strip(_BLANK)
-        if not line.startswith(COMMENT) and (match := _PATH_AND_LABEL.fullmatch(line) or _TWO_WORDS.fullmatch(line)):
+        if not line.startswith(COMMENT) and (
+            match := _PATH_AND_LABEL.fullmatch(line) or _TWO_WORDS.fullmatch(line)
+        ):
             yield number, match[1], match[2] or ""
 
 
