@@ -15,8 +15,8 @@ def small_cnn(classes: int) -> nn.Module:
 
 def tiny_cnn(classes: int) -> nn.Module:
     """Three strided convolutions. Its head reads a 4×4 map, which learns in fewer steps than a pooled one."""
-    blocks = _block(3, 24, stride=2), _block(24, 48, stride=2), _block(48, 128, stride=2)
-    return nn.Sequential(*blocks, _Map(4), nn.Flatten(), nn.Linear(128 * 4 * 4, classes))
+    blocks = _block(3, 16, stride=2), _block(16, 32, stride=2), _block(32, 64, stride=2)
+    return nn.Sequential(*blocks, _Map(4), nn.Flatten(), nn.Linear(64 * 4 * 4, classes))
 
 
 def paper_cnn(classes: int) -> nn.Module:

@@ -54,17 +54,21 @@ class MaskingGan(Method):
         """`[count, nnz]` transition logits."""
         return self.output(self.hidden(torch.randn(count, NOISE, device=self.allowed.device)))
 
-    def likelihood_loss(self, logits: Tensor, labels: Tensor, theta: Tensor) -> Tensor:
-        return masking_loss(logits, labels, theta, self.support, leak=self.leak, structure_weight=0.0)
-
     def structure(self, theta: Tensor) -> Tensor:
         return transition_structure(theta, self.support, self.alpha, self.beta)
 
+    def likelihood_and_structure(
+        self, logits: Tensor, labels: Tensor, theta: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The mean of −ℓ, and f(s) for each sample."""
+        loss = masking_loss(logits, labels, theta, self.support, leak=self.leak, structure_weight=0.0)
+        return loss, self.structure(theta)
+
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        theta = self.draw(len(logits))
-        score = self.critic(self.structure(theta)).mean()
+        loss, structure = self.likelihood_and_structure(logits, labels, self.draw(len(logits)))
+        score = self.critic(structure).mean()
         # The score has no scale of its own, so it gives its gradient and stays out of the loss reported.
-        return self.likelihood_loss(logits, labels, theta) - (score - score.detach())
+        return loss - (score - score.detach())
 
     def optimizers(self, steps: int) -> list[optim.Optimizer]:
         rate = self.critic_optimizer.param_groups[0]["lr"] = min(TRAVEL / steps, FASTEST)

@@ -28,7 +28,7 @@ VARIANTS = {
 }
 
 CIFAR_BUDGETS = {
-    "small": Settings(model="tiny-cnn", epochs=7),
+    "small": Settings(model="tiny-cnn", epochs=6),
     "paper": Settings(model="paper-cnn", epochs=384, batch_size=128),  # 150,000 steps
 }
 CLOTHING1M_BUDGETS = {

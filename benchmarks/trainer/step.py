@@ -1,0 +1,52 @@
+"""A `masking` step against a `noisy` one, in the trainer's own loop: `python -m benchmarks.trainer.step`."""
+
+from itertools import repeat
+
+import torch
+import typer
+
+from benchmarks.trainer.turns import median_seconds, print_head, print_row
+from masking_fast.data.dataset import Dataset, Split
+from masking_fast.train.batches import Pass
+from masking_fast.train.classifier import Classifier
+from masking_fast.train.experiment import Experiment
+from masking_fast.train.loop import Loop
+from masking_fast.train.settings import Settings
+from masking_fast.train.trackers import tracked_accelerator
+
+# The model, side, batch, classes, noise and turns.
+CASES = [
+    ("tiny-cnn", 32, 128, 10, "tridiagonal", 300),
+    ("tiny-cnn", 32, 128, 100, "block", 300),
+    ("small-cnn", 32, 128, 10, "tridiagonal", 100),
+    ("small-cnn", 32, 128, 100, "block", 100),
+    ("resnet18", 64, 32, 1000, "block", 40),
+]
+
+
+def stepper(method, model, side, batch, classes, noise):
+    """One update on pixels that are ready, so that no input pipeline dilutes the difference."""
+    pixels = torch.randint(256, (batch, side, side, 3), dtype=torch.uint8)
+    split = Split([str(row) for row in range(batch)], list(pixels.numpy()), torch.arange(batch) % classes)
+    dataset = Dataset([str(number) for number in range(classes)], split, split)
+    settings = Settings(method=method, noise=noise, model=model, batch_size=batch, epochs=100_000)
+    run = Experiment(dataset, settings)
+    classifier = Classifier(run.model, run.card, run.recipe.precision, batch)
+    with tracked_accelerator(settings, None) as accelerator:
+        loop = Loop(classifier, run.method, run.recipe, settings, accelerator)
+    loop.objective.train()
+    return lambda: loop._step([Pass(torch.arange(batch), 1.0)], repeat(pixels))
+
+
+def main(threads: int = 1):
+    torch.set_num_threads(threads)
+    print_head("model", "batch", "classes", "`noisy`, ms", "`masking`, ms", "ratio")
+    for model, side, batch, classes, noise, turns in CASES:
+        steps = {name: stepper(name, model, side, batch, classes, noise) for name in ("noisy", "masking")}
+        noisy, masking = median_seconds(steps, turns, warm_up=5).values()
+        figures = f"{1e3 * noisy:.2f}", f"{1e3 * masking:.2f}", f"{masking / noisy:.3f}"
+        print_row(f"{model}, {side} px", batch, f"{classes:,}", *figures)
+
+
+if __name__ == "__main__":
+    typer.run(main)
