@@ -45,7 +45,7 @@ def test_a_comparison_resumes_and_reports_its_runs(data, tmp_path):
     ]
     with stopped_after(2 * 4):
         command(*arguments)
-    trained = succeed(*arguments, "--seeds", 2).count("epoch 1/1")
+    trained = succeed(*arguments, "--seeds", 2).count("epoch 1/")
     assert trained == 2 * len(VARIANTS) - 4
 
     table = cells_of((tmp_path / "table.md").read_text(encoding="utf-8"))
@@ -55,6 +55,7 @@ def test_a_comparison_resumes_and_reports_its_runs(data, tmp_path):
         runs = [metrics_of(tmp_path / f"seed-{seed}" / name) for seed in range(2)]
         assert results["runs"][name] == runs
         assert [run["settings"]["seed"] for run in runs] == [0, 1]
+        assert runs[0]["epochs"] == (2 if name == "masking-twice" else 1)
         assert (runs[0]["labels_changed"] == 0) == (name == "clean")
         accuracies = [100 * run["test_accuracy"] for run in runs]
         assert row["accuracy"] == f"{mean(accuracies):.1f} ± {stdev(accuracies):.1f}"

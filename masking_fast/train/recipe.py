@@ -22,7 +22,11 @@ FEWEST_STEPS_PER_EPOCH = 32
 HEAD_RATE_FACTOR = 10  # A new head has far more to learn than a pretrained backbone.
 
 # What data that is known by name trains with, when no model is named.
-OWN_RECIPES = {CLOTHING1M: Settings(model="resnet50", pretrained=True, epochs=5)}
+OWN_RECIPES = {
+    CLOTHING1M: Settings(
+        model="resnet50.tv_in1k", pretrained=True, epochs=5, optimizer="sgd", weight_decay=1e-3
+    )
+}
 
 
 @dataclass(frozen=True)

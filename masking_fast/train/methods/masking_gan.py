@@ -76,10 +76,11 @@ class MaskingGan(Method):
 
     def after_step(self, done: float) -> None:
         with torch.no_grad():
-            drawn = self.structure(self.draw(DRAWS))
+            judged = torch.cat([self.structure(self.draw(DRAWS)), self.allowed[None]])
         self.critic.requires_grad_(True)
         for _ in range(CRITIC_STEPS):
-            (self.critic(drawn).mean() - self.critic(self.allowed).mean()).backward()
+            scores = self.critic(judged)  # One pass serves the draws and the mask.
+            (scores[:-1].mean() - scores[-1, 0]).backward()
             self.critic_optimizer.step()
             self.critic_optimizer.zero_grad()
         self.critic.requires_grad_(False)

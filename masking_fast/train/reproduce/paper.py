@@ -1,17 +1,32 @@
 """The paper's four comparisons, the runs that each is made of, and the budgets to run them at."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from masking_fast.train.settings import Settings
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One row of the table. `published_as` is the paper's method that it stands beside."""
+    """One row of the table. `published_as` is the paper's method that it stands beside.
+
+    With `twice`, it has double the epochs: as many as a method has together with the noisy run that it starts from.
+    """
 
     method: str
     estimate: str | None = None
     published_as: str | None = None
+    twice: bool = False
+
+    def settings(self, base: Settings, noisy_run: Path) -> Settings:
+        return replace(
+            base,
+            method=self.method,
+            estimate=self.estimate,
+            noisy_run=self.estimate and str(noisy_run),
+            noise=None if self.method == "clean" else base.noise,
+            epochs=base.epochs and base.epochs * (2 if self.twice else 1),
+        )
 
 
 VARIANTS = {
@@ -23,6 +38,7 @@ VARIANTS = {
     "masking-gan": Variant("masking-gan", "anchor", "MASKING"),
     "masking-elbo": Variant("masking-elbo"),
     "masking": Variant("masking", published_as="MASKING"),
+    "masking-twice": Variant("masking", twice=True),
     "oracle": Variant("oracle"),
     "clean": Variant("clean", published_as="clean"),
 }
@@ -33,7 +49,7 @@ CIFAR_BUDGETS = {
 }
 CLOTHING1M_BUDGETS = {
     "small": Settings(model="resnet18", pretrained=True, image_size=64, epochs=2, train_limit=10_000),
-    "paper": Settings(),  # The data's own recipe.
+    "paper": Settings(batch_size=32, learning_rate=1e-4),  # The rest is the data's own recipe.
 }
 BUDGETS = tuple(CIFAR_BUDGETS)
 
@@ -54,9 +70,13 @@ class Comparison:
         name = VARIANTS[variant].published_as
         return None if name is None else self.accuracies[PUBLISHED.index(name)]
 
-    def variants(self) -> list[str]:
-        """The oracle needs a transition that is known."""
-        return [name for name in VARIANTS if name != "oracle" or self.noise is not None]
+    def variants(self, budget: str) -> list[str]:
+        """The oracle needs a transition that is known. Only a small budget ends while more epochs still help."""
+        return [
+            name
+            for name, variant in VARIANTS.items()
+            if (name != "oracle" or self.noise is not None) and (budget == "small" or not variant.twice)
+        ]
 
 
 PUBLISHED = ("noisy", "F-correction", "S-adaptation", "MASKING", "clean")

@@ -65,7 +65,10 @@ def _gap_closed(accuracy: dict[str, float], name: str) -> str:
 
 
 def curves(panels: list[tuple[Comparison, Runs]]) -> bytes:
-    """A PNG of test accuracy against epochs, side by side. A band spans the seeds."""
+    """A PNG of test accuracy against epochs, side by side. A band spans the seeds.
+
+    A method that starts from the noisy run is drawn from where that run ends.
+    """
     figure = Figure(figsize=(2.4 + 4.2 * len(panels), 4.2), dpi=110, layout="constrained")
     for axes, (comparison, runs) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
@@ -73,21 +76,13 @@ def curves(panels: list[tuple[Comparison, Runs]]) -> bytes:
         for name, seeds in runs.items():
             variant = VARIANTS[name]
             accuracy = 100 * np.array([[epoch["test_accuracy"] for epoch in run["history"]] for run in seeds])
-            epochs, colour = np.arange(1, accuracy.shape[1] + 1), COLOURS[variant.method]
+            epochs = np.arange(1, accuracy.shape[1] + 1) + (accuracy.shape[1] if variant.estimate else 0)
+            colour = COLOURS[variant.method]
             axes.fill_between(epochs, accuracy.min(0), accuracy.max(0), color=colour, alpha=0.12, linewidth=0)
-            style = "--" if variant.estimate == "percentile" else "-"
-            width = 2.6 if name == "masking" else 1.3
-            axes.plot(
-                epochs,
-                accuracy.mean(0),
-                style,
-                color=colour,
-                lw=width,
-                marker=".",
-                markevery=[-1],
-                label=name,
-            )
-        axes.set(title=comparison.title, xlabel="epoch of the method's own run", ylabel="test accuracy (%)")
+            style = ".--" if variant.estimate == "percentile" or variant.twice else ".-"
+            width = 2.4 if variant.method == "masking" else 1.3
+            axes.plot(epochs, accuracy.mean(0), style, color=colour, lw=width, markevery=[-1], label=name)
+        axes.set(title=comparison.title, xlabel="epoch", ylabel="test accuracy (%)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

@@ -13,7 +13,7 @@ from masking_fast.train import ranks
 from masking_fast.train.folder import write_whole
 from masking_fast.train.loader import Loader
 from masking_fast.train.reproduce import report
-from masking_fast.train.reproduce.paper import BUDGETS, COMPARISONS, VARIANTS, Comparison
+from masking_fast.train.reproduce.paper import BUDGETS, COMPARISONS, VARIANTS
 from masking_fast.train.run import load_data, train_in
 from masking_fast.train.terminal import open_console, progress_bar
 
@@ -29,7 +29,7 @@ def run_comparison(
     if seeds < 1:
         raise InputError(f"--seeds must be at least 1, not {seeds}")
     comparison, console = COMPARISONS[name], open_console()
-    variants = _chosen(comparison, methods)
+    variants = _chosen(comparison.variants(budget), methods)
     base = replace(
         comparison.budgets[budget], **{"data": comparison.data, "noise": comparison.noise, **changes}
     )
@@ -50,15 +50,7 @@ def run_comparison(
         for seed in range(seeds):
             folder = out / f"seed-{seed}"
             for variant in variants:
-                method, estimate = VARIANTS[variant].method, VARIANTS[variant].estimate
-                settings = replace(
-                    base,
-                    method=method,
-                    estimate=estimate,
-                    noisy_run=estimate and str(folder / "noisy"),
-                    noise=None if method == "clean" else base.noise,
-                    seed=seed,
-                )
+                settings = VARIANTS[variant].settings(replace(base, seed=seed), folder / "noisy")
                 console.print(f"\nseed {seed}, {variant}", style="bold")
                 runs[variant].append(train_in(folder / variant, dataset, settings, loader))
     ranks.on_main(lambda: _save(name, budget, runs, out))
@@ -66,9 +58,8 @@ def run_comparison(
     console.print(f"saved in {out}: table.md, curves.png and results.json")
 
 
-def _chosen(comparison: Comparison, methods: Sequence[str]) -> list[str]:
-    """A method's name stands for it with each estimate."""
-    variants = comparison.variants()
+def _chosen(variants: list[str], methods: Sequence[str]) -> list[str]:
+    """A method's name stands for all of its rows."""
     for method in methods:
         require_known(
             "method", method, list(dict.fromkeys([*(VARIANTS[v].method for v in variants), *variants]))
