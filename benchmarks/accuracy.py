@@ -13,6 +13,8 @@ from typing import Annotated
 
 import typer
 
+from benchmarks.table import print_head, print_row
+
 # The data set (0 or 1), the noise and the mask.
 ROWS = [
     (0, "column", "column"),
@@ -58,12 +60,13 @@ def main(
         value = table[row, method].result()[figure] if (row, method) in table else None
         return "" if value is None else format(value, form)
 
-    print("| data | noise | mask | cross-entropy | true transition | `MaskingLoss` | total variation |")
-    print("|---" * 7 + "|")
+    print_head(
+        "data", "noise", "mask", "cross-entropy", "true transition", "`MaskingLoss`", "total variation"
+    )
     for row in ROWS:
         figures = [cell(row, method) for method in ("noisy", "oracle", "masking")]
         names = datasets[row[0]].name, row[1] or "none", row[2]
-        print("|", " | ".join([*names, *figures, cell(row, "masking", "transition_error", ".3f")]), "|")
+        print_row(*names, *figures, cell(row, "masking", "transition_error", ".3f"))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import typer
 from rich.progress import Progress
 
 import masking_fast as mf
-from benchmarks.trainer.turns import print_head, print_row
+from benchmarks.table import print_head, print_row
 from masking_fast.data.clothing1m import CATEGORIES, CLOTHING1M
 from masking_fast.data.dataset import Dataset
 from masking_fast.data.masks import named_mask

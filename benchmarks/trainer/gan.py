@@ -10,7 +10,8 @@ import torch
 import typer
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.trainer.turns import median_seconds, print_head, print_row
+from benchmarks.table import print_head, print_row
+from benchmarks.trainer.turns import median_seconds
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.train import support
 from masking_fast.train.method import Task

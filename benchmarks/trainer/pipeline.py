@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Subset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from benchmarks.trainer.turns import median_seconds, print_head, print_row
+from benchmarks.table import print_head, print_row
+from benchmarks.trainer.turns import median_seconds
 from masking_fast.data.pipeline import draw_epoch, open_pipeline
 from masking_fast.data.sources import read_dataset
 from masking_fast.train.models import ModelCard

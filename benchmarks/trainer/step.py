@@ -5,7 +5,8 @@ from itertools import repeat
 import torch
 import typer
 
-from benchmarks.trainer.turns import median_seconds, print_head, print_row
+from benchmarks.table import print_head, print_row
+from benchmarks.trainer.turns import median_seconds
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.train.batches import Pass
 from masking_fast.train.classifier import Classifier

@@ -13,12 +13,3 @@ def median_seconds(contestants, turns, warm_up=1):
             contestants[name]()
             times[name].append(time.perf_counter() - start)
     return {name: median(seconds[warm_up:]) for name, seconds in times.items()}
-
-
-def print_head(*names):
-    print_row(*names)
-    print("|---" * len(names) + "|")
-
-
-def print_row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)

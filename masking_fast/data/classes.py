@@ -69,7 +69,9 @@ def number_labels(rows: Rows, classes: list[str]) -> Tensor:
         [label] = error.args
         nearest = loose.get(_key(label)) or get_close_matches(label, classes, n=1)
         hint = (
-            f"did you mean {' or '.join(map(repr, nearest))}?" if nearest else f"the data has {len(classes)}"
+            f"did you mean {' or '.join(map(repr, nearest))}?"
+            if nearest
+            else f"the data has {len(classes)} classes"
         )
         if any(separator in label for separator in ",;\t"):
             hint = "if the table has more columns, name two of them path and label in a header"

@@ -26,9 +26,7 @@ from masking_fast.train.method import Method
 from masking_fast.train.recipe import Recipe
 from masking_fast.train.settings import Settings
 
-CHECK_EVERY = (
-    20  # Steps between looks at the loss and the clock, each of which makes the host wait for a GPU.
-)
+CHECK_EVERY = 20  # Steps between looks at the loss and the clock. Each makes the host wait for a GPU.
 BATCH_NORM_MEMORY = 100  # In a run of fewer steps, BatchNorm's running statistics lag behind the weights.
 
 

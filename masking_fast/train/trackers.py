@@ -1,5 +1,6 @@
 """The Accelerator of one run, and the experiment trackers that it logs to."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -34,6 +35,8 @@ def tracked_accelerator(settings: Settings, folder: Path | None) -> Iterator[Acc
         # Training reads no buffer that differs between processes. Scoring broadcasts them.
         kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
     )
+    # Accelerate does not take the argument that replaces it.
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
     config = {name: value for name, value in asdict(settings).items() if isinstance(value, int | float | str)}
     accelerator.init_trackers(PROJECT, config)
     try:
