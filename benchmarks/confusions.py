@@ -1,7 +1,7 @@
 """Real images under Clothing1M's label confusions: `python -m benchmarks.confusions CIFAR100 COUNTS`.
 
-CIFAR100 is a copy in class folders, whose first 14 classes stand in for Clothing1M's. COUNTS is a CSV table of
-images by true class (row) and noisy label (column), with a header and a first column of names.
+CIFAR100 is a copy in class folders, whose first 14 classes stand in for Clothing1M's. COUNTS is a CSV table
+of images by true class (row) and noisy label (column), with a header and a first column of names.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The curves of several `masking-fast reproduce` folders in one picture: `python -m benchmarks.curves FOLDER...`."""
+"""Several `reproduce` folders' curves in one picture: `python -m benchmarks.curves FOLDER...`."""
 
 import json
 from pathlib import Path

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -137,7 +137,7 @@ def train(
 ) -> None:
     """Train an image classifier, and learn how its labels flip. The same command continues a stopped run."""
     with _one_line_errors():
-        settings = Settings(**_settings_in(context) | {"tracker": tuple(tracker or ())})
+        settings = replace(Settings(**_settings_in(context)), tracker=tuple(tracker or ()))
         from masking_fast.train.run import run_training
 
         run_training(out, settings)

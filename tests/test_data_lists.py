@@ -18,7 +18,8 @@ FORMS = {
     "header": 'path,label\n"img/a,1.jpg",cat\nimg/b 2.JPG,big dog\nimg/ç.png,cat\n',
     "header and no quotes": "path,label\nimg/a,1.jpg,cat\nimg/b 2.JPG,big dog\nimg/ç.png,cat\n",
     "header and spaces": "path label\nimg/a,1.jpg cat\nimg/b 2.JPG big dog\nimg/ç.png cat\n",
-    "spreadsheet": "My labels;;\n;;\nLabel;Note;File name\nCAT;;img/a,1.jpg\n;;\n Big  Dog ;ok;img/b 2.JPG\ncat;;img/ç.png",
+    "spreadsheet": "My labels;;\n;;\nLabel;Note;File name\nCAT;;img/a,1.jpg\n;;\n"
+    " Big  Dog ;ok;img/b 2.JPG\ncat;;img/ç.png",
     "title": "image label list\n\nimg/a,1.jpg cat\n# checked\nimg/b 2.JPG big dog\n\nimg/ç.png cat\n",
     "other paths": "img\\a,1.jpg cat\n./img/b 2.JPG big dog\nROOT/img/../img/ç.png cat\n",
     "repeats": "img/a,1.jpg cat\nimg/b 2.JPG big dog\nimg/a,1.jpg Cat\nimg/ç.png cat",

@@ -1,4 +1,4 @@
-"""Two machines, as torchrun sees them: two launchers on loopback, each with one process and a folder of its own."""
+"""Two machines, as torchrun sees them: two launchers on loopback, each with its own process and folder."""
 
 import json
 import os
@@ -65,7 +65,8 @@ def root(tmp_path_factory):
     launchers = []
     for rank in range(2):
         (root / str(rank)).mkdir()
-        where = f"--nnodes 2 --node-rank {rank} --master-addr 127.0.0.1 --master-port {port} --local-addr 127.0.0.1"
+        where = f"--nnodes 2 --node-rank {rank} --master-addr 127.0.0.1 --master-port {port}"
+        where += " --local-addr 127.0.0.1"
         line = [
             sys.executable,
             "-m",

@@ -13,6 +13,7 @@ from kit.trainer import (
     write_class_folders,
 )
 
+from benchmarks.trainer.gan import DenseGan
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
@@ -72,6 +73,16 @@ def test_the_gan_has_the_gradients_of_the_papers_dense_form():
     s = method.draw(16).view(16, 5, 5).softmax(2)
     score = method.critic(((s - 0.05) / 0.005).sigmoid().flatten(1)).mean()
     torch.testing.assert_close(fused, torch.autograd.grad(dense_loss(logits, labels, s) - score, inputs))
+
+
+def test_the_benchmarks_dense_gan_takes_the_same_steps():
+    fused, (logits, labels) = method_for("masking-gan"), batch()
+    torch.manual_seed(0)
+    dense, gradients = DenseGan(fused.task), []
+    for method in (fused, dense):
+        torch.manual_seed(1)
+        gradients.append(torch.autograd.grad(method(logits, labels), (logits, method.output.weight)))
+    torch.testing.assert_close(*gradients)
 
 
 def test_the_critic_learns_to_score_the_mask_above_the_draws():

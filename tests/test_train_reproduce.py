@@ -30,6 +30,13 @@ def test_every_method_has_a_row():
     assert {variant.method for variant in VARIANTS.values()} == set(method_names())
 
 
+def test_the_papers_budget_has_its_steps_and_no_longer_run():
+    comparison = COMPARISONS["cifar10-column"]
+    budget = comparison.budgets["paper"]
+    assert budget.epochs * 50_000 / budget.batch_size == 150_000
+    assert set(VARIANTS) - set(comparison.variants("paper")) == {"masking-twice"}
+
+
 def test_a_comparison_resumes_and_reports_its_runs(data, tmp_path):
     arguments = [
         "reproduce",

@@ -1,1 +1,1 @@
-"""The speed of the trainer. Each module but `turns` is a command, and docs/trainer-speed.md holds its figures."""
+"""The figures of docs/trainer-speed.md. Each module but `turns` is a command."""

@@ -1,7 +1,7 @@
 """`masking-gan` against its dense PyTorch form, without the backbone: `python -m benchmarks.trainer.gan`.
 
-"ops" goes from drawn transition logits to the likelihood and f(s), and back. "whole" is all that the method adds
-to a step: that, the generator, the critic and their optimisers.
+"ops" goes from drawn transition logits to the likelihood and f(s), and back. "whole" is all that the method
+adds to a step: that, the generator, the critic and their optimisers.
 """
 
 from unittest.mock import patch

@@ -28,8 +28,8 @@ def read_classes(file: Path) -> list[str]:
 
 def shared_classes(train: Rows, test: Rows) -> list[str]:
     """The labels that both lists use. One that stands in a single list is more likely a slip than a class."""
-    spellings = [_by_key(set(rows.labels)) for rows in (train, test)]
-    for rows, other, own, theirs in ((train, test, *spellings), (test, train, *spellings[::-1])):
+    in_train, in_test = _by_key(set(train.labels)), _by_key(set(test.labels))
+    for rows, other, own, theirs in ((train, test, in_train, in_test), (test, train, in_test, in_train)):
         if stray := {name for key in own.keys() - theirs.keys() for name in own[key]}:
             row = next(row for row, label in enumerate(rows.labels) if label in stray)
             advice = "if it is a class, name all classes in a classes.txt"
@@ -37,14 +37,14 @@ def shared_classes(train: Rows, test: Rows) -> list[str]:
                 row, f"unknown class {rows.labels[row]!r}, which {other.file} never uses: {advice}"
             )
     classes = []
-    for key, names in spellings[0].items():
-        both = sorted(set(names) & set(spellings[1][key]))
+    for key, names in in_train.items():
+        both = sorted(set(names) & set(in_test[key]))
         if len(both) > 1 and not key.isdecimal():
             raise InputError(
                 f"{train.file} and {test.file} both use {both[0]!r} and {both[1]!r}, which may be one class "
                 "or two: name all classes in a classes.txt"
             )
-        classes.append(min(both or spellings[1][key], key=lambda name: (len(name), name)))
+        classes.append(min(both or in_test[key], key=lambda name: (len(name), name)))
     return in_order(classes)
 
 

@@ -1,4 +1,4 @@
-"""Clothing1M (Xiao, Xia, Yang, Huang and Wang, CVPR 2015): its classes, its mask, and its lists as released."""
+"""Clothing1M (Xiao, Xia, Yang, Huang and Wang, CVPR 2015): its classes, mask and released lists."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from masking_fast.data.tables import Rows, read_table
 CLOTHING1M = "clothing1m"
 
 # Each class, in the order of the release, and the wrong labels that at least 5% of its images get. Counted
-# on the 24,637 training images that have both a clean and a noisy label; no validation or test image is among them.
+# on the 24,637 training images that have both a clean and a noisy label, and on no held-out image.
 FLIPS = {
     "T-Shirt": ("Knitwear", "Hoodie", "Dress"),
     "Shirt": ("T-Shirt", "Dress"),

@@ -96,7 +96,7 @@ class Dataset:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the classes, names, labels and a sample of the pixels. Moving the data leaves it alone."""
+        """A hash of the classes, names, labels and some pixels. Moving the data leaves it alone."""
         digest = hashlib.sha256(json.dumps(self.classes).encode())
         for split in filter(None, (self.train, self.test, self.validation, self.clean)):
             digest.update(json.dumps(list(split.names)).encode())

@@ -36,7 +36,7 @@ def folder_classes(train: Path, test: Path) -> list[str]:
 
 
 def read_class_folders(folder: Path, skipped: list[str]) -> Rows:
-    """The images of each class, at any depth, with paths from `folder`. Other files are added to `skipped`."""
+    """The images of each class, at any depth, with paths from `folder`. Other files go to `skipped`."""
     class_folders = subfolders(folder)
     if not class_folders:
         raise InputError(f"{folder} needs one folder of images per class, and has no folders")

@@ -1,4 +1,4 @@
-"""A data folder, whatever its layout: each split is class folders, a list, or Clothing1M's keys and labels."""
+"""A data folder of any layout: each split is class folders, a list, or Clothing1M's keys and labels."""
 
 import os
 from pathlib import Path
@@ -39,8 +39,8 @@ def read_folder(root: Path, spare_train: Rows | None = None) -> Dataset:
     for role in ("train", "test"):
         if role not in parts:
             raise InputError(
-                f"{top} has no {role} split: it needs a folder named {role} with one folder of images per class, "
-                f"a list named {role}.txt, or Clothing1M's {clothing1m.RELEASE[role][0]}"
+                f"{top} has no {role} split: it needs a folder named {role} with one folder of images per "
+                f"class, a list named {role}.txt, or Clothing1M's {clothing1m.RELEASE[role][0]}"
             )
 
     classes = _classes(files, parts["train"][1], parts["test"][1], bool(released))

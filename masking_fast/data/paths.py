@@ -10,8 +10,8 @@ PROBES = 16
 
 
 def locate(rows: Rows, root: Path, top: Path) -> list[str]:
-    """Lists count from `root`, from the folder `top` that holds the splits, from its `images`, or from a folder
-    named as the list is; and copies of Clothing1M drop `images/`. Whichever finds most of a sample is taken."""
+    """Lists count from `root`, from the folder `top` that holds the splits, from its `images`, or from a
+    folder named as the list is. Copies of Clothing1M drop `images/`. What finds most of a sample is taken."""
     bases = [rows.file] if not rows.lines else [root, top, top / "images", top / rows.file.stem]
     choices = [(base, dropped) for dropped in ("", "images/") for base in bases]
     probes = rows.paths[:: max(1, len(rows.paths) // PROBES)]

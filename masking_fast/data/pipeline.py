@@ -1,6 +1,6 @@
 """Batches of uint8 pixels, `[B, side, side, 3]`: from memory for small images, else streamed from disk.
 
-An image's crop is a function of the numbers drawn for it, whatever the batch, process or worker that it is in.
+An image's crop is a function of the numbers drawn for it, whatever its batch, process or worker.
 """
 
 import os
@@ -30,7 +30,7 @@ MOST_FAULTS = 10  # The search for unreadable images ends at this many.
 
 
 def draw_epoch(count: int, seed: int, epoch: int, flip: bool) -> tuple[Tensor, np.ndarray]:
-    """The order of an epoch's images, and for each image `[5]`: four numbers for its crop, and a mirror flag."""
+    """An epoch's order, and for each image `[5]`: four numbers for its crop, and a mirror flag."""
     rng = np.random.default_rng([seed, epoch])
     order, draws = rng.permutation(count), rng.random((count, 5), dtype=np.float32)
     draws[:, 4] = flip & (draws[:, 4] < 0.5)

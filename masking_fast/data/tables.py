@@ -69,7 +69,7 @@ def read_lines(file: Path) -> list[tuple[int, str]]:
 
 
 def read_table(file: Path, labelled: bool = True) -> Rows:
-    """A path on each line and, if `labelled`, a label. A header may name the columns, and a title may come first."""
+    """A path on each line and, if `labelled`, a label. A title and a header may come first."""
     rows = Rows(file, [], [], [])
     for number, path, label in _cells(file, read_lines(file)):
         if not path:

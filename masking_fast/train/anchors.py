@@ -14,7 +14,7 @@ SURER_SHARE = 0.3  # Of a class's share of the images: the 97th percentile at 10
 
 
 def estimate_transition(classifier: Classifier, images: Pipeline, count: int, estimate: str) -> Tensor:
-    """`[C, C]` log-probabilities. `anchor` takes the surest of `count` images, `percentile` a less extreme one."""
+    """`[C, C]` log-probabilities. Of `count` images, `anchor` takes the surest, `percentile` a lesser."""
     classes = len(classifier.card.classes)
     rank = 1 if estimate == "anchor" else max(1, round(SURER_SHARE * count / classes))
 

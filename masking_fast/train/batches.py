@@ -11,7 +11,7 @@ FEWEST = 2  # BatchNorm cannot train on a batch of one.
 
 
 class Pass(NamedTuple):
-    """One forward and backward pass. Its mean loss counts `weight` times, so all images of a step count alike."""
+    """Forward and backward once. Its mean loss counts `weight` times, so a step's images count alike."""
 
     rows: Tensor
     weight: float
@@ -20,7 +20,7 @@ class Pass(NamedTuple):
 def plan_steps(
     order: Tensor, batch_size: int, accumulate: int, rank: int, processes: int
 ) -> list[list[Pass]]:
-    """One process's passes in each step. No image is dropped or repeated, and all processes make as many passes."""
+    """One process's passes in each step. No image is dropped or repeated, and all make as many passes."""
     fewest = FEWEST * processes
     if len(order) < fewest:
         raise InputError(f"training needs at least {fewest} images, and there are {len(order)}")

@@ -84,7 +84,7 @@ class Experiment:
         noisy_model: Callable[[], bytes] | None = None,
         log: Callable[[str], None] = lambda line: None,
     ) -> Result:
-        """Train from the checkpoint in `folder`, if any. `noisy_model` gives a noisy run's model.safetensors."""
+        """Train from the checkpoint in `folder`, if any. `noisy_model` gives a noisy run's saved model."""
         settings, recipe, model = self.settings, self.recipe, self.model
         checkpoint = folder.load_checkpoint() if folder else None
         fresh = checkpoint is None
@@ -107,7 +107,7 @@ class Experiment:
         if settings.compile:
             model.compile()
 
-        with tracked_accelerator(settings, folder and folder.path) as accelerator:
+        with tracked_accelerator(settings, folder.path if folder else None) as accelerator:
             loop = Loop(classifier, self.method, recipe, settings, accelerator)
             if checkpoint is not None:
                 loop.load_state_dict(checkpoint)

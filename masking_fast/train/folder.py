@@ -24,7 +24,7 @@ DIFFERENCES = {"data_digest": "other data or labels", "processes": "another numb
 
 
 class RunFolder:
-    """Every process calls these methods, and the first alone touches the disk. Machines need not share one."""
+    """Every process calls these methods. Only the first touches the disk, so machines need not share one."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

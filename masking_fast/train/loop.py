@@ -96,7 +96,7 @@ class Loop:
         save: Callable[[dict[str, Any]], None],
         progress: Progress,
     ) -> Iterator[dict[str, float]]:
-        """Train from the present position, and yield each epoch's figures. Those of `score` decide nothing."""
+        """Train on, and yield each epoch's figures. Those of `score` decide nothing."""
         position = self.position
         bar = progress.add_task(self.settings.method, total=self.steps, completed=position.step)
         for epoch in range(len(position.history) + 1, self.recipe.epochs + 1):

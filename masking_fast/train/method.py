@@ -44,12 +44,12 @@ class Task:
 class Method(nn.Module, ABC):
     """Turns a batch of logits into a loss.
 
-    The loop moves it to the device, averages its gradients over the processes, and checkpoints its state dict.
+    The loop moves it to the device, averages its gradients over the processes, and checkpoints it.
     """
 
     uses_mask: ClassVar[bool] = False
     default_estimate: ClassVar[str | None] = None
-    """If set, the method starts from a `noisy` run: from its weights, and from its estimate of the transition."""
+    """If set, the method starts from a `noisy` run's weights and its estimate of the transition."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -71,11 +71,11 @@ class Method(nn.Module, ABC):
         """Receives the noisy run's `[C, C]` log-probabilities before the first step."""
 
     def optimizers(self, steps: int) -> list[optim.Optimizer]:
-        """For its own parameters, in a run of `steps`. The loop steps and schedules them with the classifier's."""
+        """For its own parameters, in a run of `steps`. The loop steps and schedules them."""
         return []
 
     def after_step(self, done: float) -> None:
-        """Called when the share `done` of the run is over. Random draws here are the same in every process."""
+        """Called when the share `done` of the run is over. Random draws here agree in every process."""
 
     def backend(self, logits: Tensor) -> str:
         """What computes the loss of such logits."""

@@ -33,7 +33,7 @@ def own_rows(count: int) -> range:
 
 
 def on_each(action: Callable[[], T]) -> list[T]:
-    """Every process's result. If the user's input fails on one, all raise its error, and none is left waiting."""
+    """Every process's result. If the user's input fails on one, all raise its error, and none hangs."""
     if world().num_processes == 1:
         return [action()]
     try:

@@ -71,7 +71,7 @@ class Recipe:
         return optim.AdamW(groups, self.learning_rate, betas=(self.momentum, 0.999))
 
     def rate_factor(self, step: int, steps: int, steps_per_epoch: int) -> float:
-        """`linear` is a straight line up to the peak rate, and another down to zero. `steps` is the paper's."""
+        """`linear` goes straight up to the peak rate, then down to zero. `steps` is the paper's."""
         if self.schedule == "steps":
             return 0.1 ** (step // (EPOCHS_PER_DROP * steps_per_epoch))
         peak = math.ceil(WARM_UP * steps)

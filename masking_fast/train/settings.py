@@ -27,7 +27,7 @@ RANGES = {
     "workers": (0, 1024),
     "checkpoint_every": (0, math.inf),
 }
-# These say where things are and how the work is done, not what is trained. They may change when a run resumes.
+# These say where things are and how the work is done, not what is trained. A resumed run may change them.
 INCIDENTAL = ("data", "labels", "noisy_run", "compile", "workers", "checkpoint_every", "tracker")
 
 

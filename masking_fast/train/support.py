@@ -15,7 +15,7 @@ LEAK = 0.02
 def widen(mask: Mask) -> tuple[Mask, float]:
     """A support on which data can overrule `mask`, and the leak that stands for the cells that it lacks.
 
-    It is full, as in the paper, up to 100 classes. Past that it is the mask and a fixed sample of other cells.
+    It is full, as in the paper, up to 100 classes. Past that it is the mask and a fixed sample of others.
     """
     count = mask.num_classes
     if count <= MOST_FULL_CLASSES:

@@ -7,7 +7,7 @@ from masking_fast.train import ranks
 
 
 def open_console() -> Console:
-    """Names and paths are printed as they are: never wrapped, or read as markup. One process speaks for all."""
+    """Names and paths are never wrapped, or read as markup. One process speaks for all."""
     quiet = not ranks.world().is_main_process
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
 

@@ -1,4 +1,4 @@
-"""The ceiling: cross-entropy on the data's clean training list, or on its labels before `--noise` and `--labels`."""
+"""The ceiling: cross-entropy on the clean training list, or the labels before `--noise` and `--labels`."""
 
 from masking_fast.data.clothing1m import CLOTHING1M
 from masking_fast.data.dataset import Split

@@ -1,4 +1,4 @@
-"""MASKING by gradient: the classifier and θ both climb the ELBO, with its structure term, on a wide support."""
+"""MASKING by gradient: the classifier and θ climb the ELBO, with its structure term, on a wide support."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The paper's MASKING: a generator draws a transition for each sample, and a critic holds its structure to the mask.
+"""The paper's MASKING: a generator draws each sample's transition, and a critic holds it to the mask.
 
 classifier and generator:  minimise  −ℓ − D(f(s))      in one pass through the backbone
 critic, five times a step: minimise  D(f(s)) − D(M)

@@ -1,4 +1,4 @@
-"""S-adaptation (Goldberger and Ben-Reuven, ICLR 2017): the same estimate starts an unmasked layer that learns."""
+"""S-adaptation (Goldberger and Ben-Reuven, ICLR 2017): the same estimate starts a learned, unmasked layer."""
 
 from torch import optim
 

@@ -10,7 +10,7 @@ from masking_fast.train.settings import Settings
 class Variant:
     """One row of the table. `published_as` is the paper's method that it stands beside.
 
-    With `twice`, it has double the epochs: as many as a method has together with the noisy run that it starts from.
+    With `twice`, it has double the epochs: as many as a correction has together with its noisy run.
     """
 
     method: str
@@ -56,7 +56,7 @@ BUDGETS = tuple(CIFAR_BUDGETS)
 
 @dataclass(frozen=True)
 class Comparison:
-    """`accuracies` are in percent, in the order of `PUBLISHED`. `data` is None where it cannot be downloaded."""
+    """`accuracies` are in percent, in the order of `PUBLISHED`. `data` is None if there is no download."""
 
     title: str
     data: str | None
@@ -71,7 +71,7 @@ class Comparison:
         return None if name is None else self.accuracies[PUBLISHED.index(name)]
 
     def variants(self, budget: str) -> list[str]:
-        """The oracle needs a transition that is known. Only a small budget ends while more epochs still help."""
+        """The oracle needs a known transition. Only a small budget ends while more epochs still help."""
         return [
             name
             for name, variant in VARIANTS.items()

@@ -51,8 +51,8 @@ def table(comparison: Comparison, runs: Runs) -> str:
     spread = f"mean ± standard deviation of {len(first)} seeds" if len(first) > 1 else "one seed"
     lines.append(
         f"\nLast-epoch test accuracy in percent, {spread}; {first[0]['settings']['model']} on "
-        f"{first[0]['train_size']:,} images. The gap is from noisy to clean. Epochs before a + are those of the "
-        f"noisy run that the method starts from. Published figures are {comparison.source}.\n"
+        f"{first[0]['train_size']:,} images. The gap is from noisy to clean. Epochs before a + are those "
+        f"of the noisy run that the method starts from. Published figures are {comparison.source}.\n"
     )
     return "\n".join(lines)
 
