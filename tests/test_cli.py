@@ -268,7 +268,7 @@ def test_flags_overrule_the_file_and_its_paths_count_from_it(data, tmp_path):
     [
         ("epocs = 3", "unknown setting 'epocs': did you mean epochs"),
         ("epochs = ", "not valid TOML"),
-        ("epochs = 2.5", "'2.5'"),
+        ("epochs = 2.5", "Invalid value for '--epochs'"),
         ("epochs = [1, 2]", "epochs takes one value"),
         ("lr = 1\nlearning_rate = 2", "sets learning_rate twice"),
         ("format_version = 2", "format version 2"),

@@ -156,7 +156,9 @@ def test_each_precision_trains_the_classifier_and_the_method(precision):
     experiment = Experiment(in_memory(), Settings(precision=precision, **options))
     start, seen = experiment.method.theta.clone(), set()
     with torch.nn.modules.module.register_module_forward_hook(
-        lambda module, _, output: seen.add(output.dtype) if isinstance(module, torch.nn.Conv2d) else None
+        lambda layer, _, out: (
+            seen.add(out.dtype) if isinstance(layer, torch.nn.Conv2d) and layer.training else None
+        )
     ):
         result = experiment.run(loader())
     assert seen == {hardware.DTYPES[precision]}

@@ -1,5 +1,7 @@
 """Each of the paper's methods, against its definition."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from kit.trainer import (
@@ -13,7 +15,6 @@ from kit.trainer import (
     write_class_folders,
 )
 
-from benchmarks.trainer.gan import DenseGan
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
@@ -75,7 +76,10 @@ def test_the_gan_has_the_gradients_of_the_papers_dense_form():
     torch.testing.assert_close(fused, torch.autograd.grad(dense_loss(logits, labels, s) - score, inputs))
 
 
-def test_the_benchmarks_dense_gan_takes_the_same_steps():
+def test_the_benchmarks_dense_gan_takes_the_same_steps(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    from benchmarks.trainer.gan import DenseGan
+
     fused, (logits, labels) = method_for("masking-gan"), batch()
     torch.manual_seed(0)
     dense, gradients = DenseGan(fused.task), []
@@ -126,11 +130,12 @@ def test_each_row_is_the_prediction_for_its_anchor(estimate, rank):
     torch.testing.assert_close(estimate_transition(classifier, images, 120, estimate), expected)
 
 
-@pytest.mark.parametrize("method", ["masking-elbo", "masking-gan"])
-def test_the_transition_is_found(tmp_path, method):
+@pytest.mark.parametrize(("method", "size"), [("masking-elbo", 100), ("masking-gan", 25)])
+def test_the_transition_is_found(tmp_path, method, size):
+    """The generator needs more steps: its rate is small, and its start is poor."""
     data = in_memory(3000, 4, classes=list("abcd"), test_count=200)
     settings = Settings(
-        method=method, noise="tridiagonal", model="tiny-cnn", epochs=4, batch_size=100, learning_rate=0.01
+        method=method, noise="tridiagonal", model="tiny-cnn", epochs=4, batch_size=size, learning_rate=0.01
     )
     metrics = train_in(tmp_path, data, settings, loader())
     assert metrics["transition_error"] < 0.2
