@@ -79,7 +79,10 @@ Workers = Annotated[int | None, _running("Processes that decode images.", defaul
 def train(
     context: typer.Context,
     data: Annotated[
-        str, typer.Argument(metavar="DATA", help="cifar10, cifar100, or a folder of class folders or lists.")
+        str,
+        typer.Argument(
+            metavar="DATA", help="cifar10, cifar100, or a folder of class folders, lists or features."
+        ),
     ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="Folder for the checkpoint and the results.")],
     config: Annotated[
@@ -99,6 +102,10 @@ def train(
             "Possible flips: tridiagonal, column, block, identity, full or clothing1m.", default="the noise's"
         ),
     ] = None,
+    taxonomy: Annotated[
+        str | None, _method("Allow flips between the siblings in this file.", metavar="FILE")
+    ] = None,
+    taxonomy_depth: Annotated[int | None, _method("2 allows cousins too, and so on.", default="1")] = None,
     estimate: Annotated[
         str | None,
         _method(f"How a noisy run estimates the transition. {_one_of('estimate')}", default="the method's"),

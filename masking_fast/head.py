@@ -41,11 +41,7 @@ class LinearMaskingLoss(Criterion):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """`input` is `[..., in_features]`, and `target` class numbers `[...]` or soft targets `[..., C]`."""
-        operands = self._operands(input)
-        target = checks.head_target(target, input, self._mask.num_classes)
-        trained = any(x is not None and x.requires_grad for x in operands)
-        call, _ = self._job(fusion.phantom(operands[0], self._mask.num_classes), target, trained)
-        return fusion.run(operands, call, input.shape[:-1])
+        return self._fused(input, self.linear.weight, self.linear.bias, target)
 
     def topk(self, features: Tensor, k: int = 1) -> TopK:
         """The likeliest true classes, by `P(true class | input)`."""
@@ -59,12 +55,10 @@ class LinearMaskingLoss(Criterion):
         """A copy of the head, which gives the logits of the true classes with no need of this library."""
         return copy.deepcopy(self.linear)
 
-    def _operands(self, features: Tensor) -> fusion.Operands:
-        return checks.head_operands(features, self.linear.weight, self.linear.bias, self._mask.num_classes)
-
     @torch.no_grad()
     def _likeliest(self, features: Tensor, target: Tensor | None, k: int) -> TopK:
-        operands, classes = self._operands(features), self._mask.num_classes
+        classes = self._mask.num_classes
+        operands = checks.head_operands(features, self.linear.weight, self.linear.bias, classes)
         k, joint = checks.top_count(k, classes), None
         if target is not None:
             target = checks.head_target(target, features, classes)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from masking_fast import checks, value_checks
+from masking_fast import checks, fusion, value_checks
 from masking_fast.backends import reference
 from masking_fast.backends.jobs import Elbo
 from masking_fast.backends.rule import State
@@ -71,6 +71,17 @@ class Criterion(Estimator):
         )
         return call, state
 
+    def _fused(
+        self, features: Tensor, head_weight: Tensor, head_bias: Tensor | None, target: Tensor
+    ) -> Tensor:
+        classes = self._mask.num_classes
+        operands = checks.head_operands(features, head_weight, head_bias, classes)
+        trained = any(x is not None and x.requires_grad for x in operands)
+        call, _ = self._job(
+            fusion.phantom(operands[0], classes), checks.head_target(target, features, classes), trained
+        )
+        return fusion.run(operands, call, features.shape[:-1])
+
     def _joint(self, target: Tensor) -> Callable[[Tensor, slice], Tensor]:
         """From the logits of some of the target's rows, scores whose softmax is the posterior."""
         if target.is_floating_point():
@@ -104,6 +115,12 @@ class MaskingLoss(Criterion):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return checks.like_rows(self._run(*self._job(input, target)), input)
+
+    def fused(
+        self, features: Tensor, head_weight: Tensor, head_bias: Tensor | None, target: Tensor
+    ) -> Tensor:
+        """The loss of `F.linear(features, head_weight, head_bias)`, for a head that lives in your model."""
+        return self._fused(features, head_weight, head_bias, target)
 
     def posterior(self, logits: Tensor, target: Tensor) -> Tensor:
         """`P(true class | input, given label)`, in the shape of `logits`."""

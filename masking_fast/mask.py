@@ -154,6 +154,10 @@ class Mask:
         """The names of the classes, if they were given."""
         return None if self._names is None else list(self._names)
 
+    def named(self, classes: Classes) -> "Mask":
+        """The same flips, under other names for the classes."""
+        return Mask(self.layout(), _names_for("this mask", self.num_classes, classes))
+
     def indices(self) -> Tensor:
         """`[2, nnz]`: each cell's true class and given label, in row-major order."""
         cells = self.layout().cells()

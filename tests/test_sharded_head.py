@@ -96,7 +96,7 @@ def run_rank(rank, world, folder):
     torch.manual_seed(0)
     for name, (mask, options) in CASES.items():
         module = mf.ShardedLinearMaskingLoss(WIDTH, mask, mesh, **options)
-        with mock.patch.object(chunks, "most_rows", lambda *_: 4):
+        with mock.patch.object(chunks, "most_rows", return_value=4):
             results[name] = module.to_linear().state_dict(), train_sharded(module, rank, COUNTS[world])
         if name == "mean" and world == 3:
             dcp.save(module.state_dict(), checkpoint_id=folder / "checkpoint")

@@ -14,6 +14,7 @@ from benchmarks.card import record
 
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
+TESTED = ["tests/conformance", "tests/gpu/test_on_a_card.py", "tests/gpu/test_cuda_kernels.py"]
 SANITIZED = ["tests/conformance/test_gpu_plans.py", "tests/conformance/test_features.py"]
 REHEARSED = "test_rows_split_over_blocks and mean and float32"
 # The stages of a phase run side by side, and must end by this share of the time. Timings run alone.
@@ -46,7 +47,7 @@ class Plan:
             return build, {"MASKING_FAST_CUDA_ARCHS": own}
         if stage == "test":
             workers = f"--numprocesses={0 if self.rehearse else min(8, os.cpu_count())}"
-            return [*PYTEST, workers, "tests/conformance", "tests/gpu/test_on_a_card.py", *only], {}
+            return [*PYTEST, workers, *TESTED, *only], {}
         if stage in ("memcheck", "racecheck"):
             # With a buffer to each tensor, a stray access cannot land in the allocator's spare room.
             tool = [] if self.rehearse else ["compute-sanitizer", f"--tool={stage}", "--error-exitcode=1"]

@@ -32,6 +32,8 @@ class Chunked:
         """`saved` opens with what the gradients that follow it are to be multiplied by."""
         saved = self._empty(call, self.saved_size(call))
         wanted = call.foreseen() if call.reduction else [False] * 7
+        for size, piece in _pieces(call, saved[_ALIGNMENT:], wanted):
+            piece[size:] = 0
         boost = _boost(call) if any(wanted) else saved.new_ones(())
         losses = self._sweep(call, boost.expand(len(call.features)), _parts(call, saved[_ALIGNMENT:], wanted))
         mass = _mass(call).to(losses.dtype) if call.reduction == REDUCTIONS["mean"] else saved.new_ones(())
@@ -96,14 +98,18 @@ def _padded(size: int) -> int:
     return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
 
-def _parts(call: Head, room: Tensor, wanted: Sequence[bool]) -> Gradients:
+def _pieces(call: Head, room: Tensor, wanted: Sequence[bool]) -> list[tuple[int, Tensor]]:
     sizes = _sizes(call, wanted)
-    flat = [piece[:size] for piece, size in zip(room.split([*map(_padded, sizes)]), sizes, strict=True)]
+    return list(zip(sizes, room.split([*map(_padded, sizes)]), strict=True))
+
+
+def _parts(call: Head, room: Tensor, wanted: Sequence[bool]) -> Gradients:
+    flat = [piece[:size] for size, piece in _pieces(call, room, wanted)]
     inputs: Any = call[:7]
     gradients = [
         part.view(x.shape) if want else None for part, x, want in zip(flat, inputs, wanted, strict=False)
     ]
-    return [*gradients, flat[-1] if sizes[-1] else None]
+    return [*gradients, flat[-1] if len(flat[-1]) else None]
 
 
 def _mass(call: Head) -> Tensor:

@@ -58,7 +58,7 @@ class Head(NamedTuple):
     reduction: int
     sign: float
     learner: Tensor | None
-    wanted: int  # a bit for each input, set if a backward pass may ask for its gradient
+    foresight: int  # a bit for each input, set if a backward pass may ask for its gradient
 
     @classmethod
     def of(cls, operands: tuple[Tensor, Tensor, Tensor | None], loss: Elbo) -> "Head":
@@ -68,7 +68,7 @@ class Head(NamedTuple):
         return cls(*fields)
 
     def foreseen(self) -> list[bool]:
-        return [bool(self.wanted >> bit & 1) for bit in range(7)]
+        return [bool(self.foresight >> bit & 1) for bit in range(7)]
 
     def rows(self, logits: Tensor, rows: slice = slice(None)) -> Elbo:
         """The loss of some rows, given their logits."""

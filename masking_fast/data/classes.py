@@ -61,13 +61,13 @@ def number_labels(rows: Rows, classes: list[str]) -> Tensor:
     if not any(key.isdecimal() for key in loose):
         loose |= {str(number): [name] for name, number in number_of.items()}
     for label in dict.fromkeys(rows.labels).keys() - number_of.keys():
-        if len(matches := loose.get(_key(label), [])) == 1:
+        if len(matches := loose.get(loose_key(label), [])) == 1:
             number_of[label] = number_of[matches[0]]
     try:
         return torch.tensor([number_of[label] for label in rows.labels])
     except KeyError as error:
         [label] = error.args
-        nearest = loose.get(_key(label)) or get_close_matches(label, classes, n=1)
+        nearest = loose.get(loose_key(label)) or get_close_matches(label, classes, n=1)
         hint = (
             f"did you mean {' or '.join(map(repr, nearest))}?"
             if nearest
@@ -78,7 +78,7 @@ def number_labels(rows: Rows, classes: list[str]) -> Tensor:
         raise rows.error(rows.labels.index(label), f"unknown class {label!r}: {hint}") from None
 
 
-def _key(label: str) -> str:
+def loose_key(label: str) -> str:
     number = _WHOLE_NUMBER.fullmatch(label)
     return number[1] if number else " ".join(unicodedata.normalize("NFC", label).casefold().split())
 
@@ -86,5 +86,5 @@ def _key(label: str) -> str:
 def _by_key(names: Iterable[str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for name in sorted(names):
-        groups[_key(name)].append(name)
+        groups[loose_key(name)].append(name)
     return dict(groups)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from masking_fast.data.errors import InputError
+from masking_fast.data.features import Features
 from masking_fast.data.images import ImageSource, content, decode
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Images and their labels, `[N]` class indices. `names` identify the samples in a run's files.
+    """Images, or `Features`, and their `[N]` class indices. `names` identify the samples in a run's files.
 
     `original` holds the data's own labels, where others have replaced them.
     If the images come from a list, `lines` holds their line numbers in `list_file`.
@@ -43,11 +44,11 @@ class Split:
         return replace(self, labels=labels, original=self.original_labels())
 
     def select(self, rows: Sequence[int]) -> "Split":
-        index = torch.tensor(rows, dtype=torch.long)
+        index, images = torch.tensor(rows, dtype=torch.long), self.images
         return replace(
             self,
             names=[self.names[row] for row in rows],
-            images=[self.images[row] for row in rows],
+            images=images.select(index) if isinstance(images, Features) else [images[row] for row in rows],
             labels=self.labels[index],
             original=None if self.original is None else self.original[index],
             lines=[self.lines[row] for row in rows] if self.lines else (),

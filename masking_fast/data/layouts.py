@@ -1,4 +1,4 @@
-"""A data folder of any layout: each split is class folders, a list, or Clothing1M's keys and labels."""
+"""A data folder of any layout: each split is class folders, a list, saved features, or Clothing1M's lists."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,7 @@ from masking_fast.data import clothing1m
 from masking_fast.data.classes import number_labels, read_classes, shared_classes
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
+from masking_fast.data.features import SUFFIXES, read_features
 from masking_fast.data.folders import entries, folder_classes, read_class_folders, subfolders
 from masking_fast.data.paths import locate
 from masking_fast.data.tables import Rows, read_table
@@ -29,6 +30,8 @@ def read_folder(root: Path, spare_train: Rows | None = None) -> Dataset:
         raise InputError(f"{root} is not a folder" if root.exists() else f"the folder {root} does not exist")
     top = _unwrap(root)
     files, notes = _contents(top), list[str]()
+    if (of_features := _read_features(files)) is not None:
+        return of_features
     released = clothing1m.read_release(files)
     parts = _read_splits(files, notes, skip=set(released)) | released
     if spare_train is not None:
@@ -49,6 +52,48 @@ def read_folder(root: Path, spare_train: Rows | None = None) -> Dataset:
         classes = clothing1m.CATEGORIES
     name = clothing1m.CLOTHING1M if clothing1m.category_numbers(classes) else None
     return Dataset(classes, **splits, name=name, notes=notes)
+
+
+def _read_features(files: dict[str, Path]) -> Dataset | None:
+    found = {
+        role: [files[name + suffix] for name in names for suffix in SUFFIXES if name + suffix in files]
+        for role, names in SPLIT_NAMES.items()
+    }
+    if not found["train"]:
+        return None
+    parts = {role: read_features(paths[0], files) for role, paths in found.items() if paths}
+    notes = [
+        f"the {role} split is what {p[0]} holds, whatever is in {p[1]}" for role, p in found.items() if p[1:]
+    ]
+    if "test" not in parts:
+        if "validation" not in parts:
+            raise InputError(f"{found['train'][0]} needs a test{found['train'][0].suffix} beside it")
+        parts["test"] = parts.pop("validation")
+        notes.append(f"{parts['test'][0].file} serves as the test split")
+
+    class_file = next((files[name] for name in CLASS_FILES if name in files), None)
+    classes = None if class_file is None else read_classes(class_file)
+    samples, first = sum(len(labels) for _, labels in parts.values()), parts["train"][0]
+    for features, labels in parts.values():
+        if features.width != first.width:
+            raise InputError(f"{features.file} has {features.width} features, and {first.file} {first.width}")
+        if (top := int(labels.max())) >= (samples if classes is None else len(classes)):
+            cause = (
+                f"{class_file} names fewer classes"
+                if classes
+                else "there are fewer samples: name the classes in a classes.txt"
+            )
+            raise InputError(
+                f"row {int(labels.argmax())} of {features.file} has the label {top}, but {cause}"
+            )
+    classes = classes or [str(number) for number in range(1 + max(int(y.max()) for _, y in parts.values()))]
+    if len(classes) < 2:
+        raise InputError(f"{first.file} needs at least 2 classes, and has {len(classes)}")
+    splits = {
+        role: Split([f"{features.file.stem}/{row}" for row in range(len(labels))], features, labels)
+        for role, (features, labels) in parts.items()
+    }
+    return Dataset(classes, **splits, name=None, notes=notes)
 
 
 def _unwrap(root: Path) -> Path:

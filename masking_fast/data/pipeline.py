@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from masking_fast.data.crops import central_square, random_part
 from masking_fast.data.dataset import Split
 from masking_fast.data.errors import InputError
+from masking_fast.data.features import Features
 from masking_fast.data.images import decode
 
 SMALL_SIDE = 64
@@ -52,6 +53,9 @@ class Pipeline(ABC):
 
 def open_pipeline(split: Split, side: int, workers: int, progress: Progress) -> Pipeline:
     """Small images are decoded now and kept, if they fit."""
+    if isinstance(split.images, Features):
+        split.images.require_finite()
+        return Mapped(split.images)
     if side > SMALL_SIDE or len(split) * side * side * 3 > MEMORY_LIMIT:
         return Streamed(split, side, workers)
     reach = round(side / 16)
@@ -61,6 +65,19 @@ def open_pipeline(split: Split, side: int, workers: int, progress: Progress) -> 
     ):
         padded[rows] = np.pad(squares, [(0, 0), (reach, reach), (reach, reach), (0, 0)], mode="edge")
     return InMemory(padded, side)
+
+
+@dataclass
+class Mapped(Pipeline):
+    """Saved features, as float32 `[B, D]` in place of pixels. Nothing augments them."""
+
+    features: Features
+
+    def plain(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        return self.features.batches(batches)
+
+    def augmented(self, batches: Sequence[Tensor], draws: np.ndarray) -> Iterator[Tensor]:
+        return self.features.batches(batches)
 
 
 class InMemory(Pipeline):

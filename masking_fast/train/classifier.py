@@ -6,9 +6,10 @@ import torch
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
+from masking_fast import chunks
 from masking_fast.data.dataset import Split
 from masking_fast.data.pipeline import Pipeline
-from masking_fast.train import hardware, ranks
+from masking_fast.train import fusing, hardware, ranks
 from masking_fast.train.models import ModelCard
 
 
@@ -22,12 +23,25 @@ class Classifier(nn.Module):
         self.memory_format = hardware.memory_format(self.device, precision)
         self.model = model.to(self.device, memory_format=self.memory_format)  # type: ignore[call-overload]
         if self.device.type == "cpu":
-            hardware.drop_idle_strides(model, torch.zeros(1, 3, card.image_size, card.image_size))
+            hardware.drop_idle_strides(model, card.example())
+        self.fused: list[
+            nn.Linear
+        ] = []  # The model's head, if the loss applies it. The list hides it from torch.
+
+    def fuse_head(self, nnz: int) -> None:
+        """Where that pays, it gives the head's input in training mode, and predicts a chunk at a time."""
+        if head := fusing.head_to_fuse(self.model, self.card.example().to(self.device), self.batch_size, nnz):
+            self.fused, self.batch_size = [head], min(self.batch_size, chunks.most_rows(head.weight))
+
+    def mixed_precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def forward(self, pixels: Tensor) -> Tensor:
         inputs = self.card.normalise(pixels.to(self.device, non_blocking=True))
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return self.model(inputs.contiguous(memory_format=self.memory_format)).float()
+        if inputs.dim() == 4:
+            inputs = inputs.contiguous(memory_format=self.memory_format)
+        with self.mixed_precision():
+            return self.model(inputs).float()
 
     @torch.no_grad()
     def predictions(self, images: Pipeline, rows: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:

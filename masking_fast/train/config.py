@@ -13,7 +13,7 @@ from masking_fast.data.text import read_text
 from masking_fast.train.settings import Settings
 
 FORMAT_VERSION = 1
-PATHS = ("data", "labels", "noisy_run", "out")
+PATHS = ("data", "labels", "taxonomy", "noisy_run", "out")
 
 
 def to_toml(settings: Settings) -> str:

@@ -9,6 +9,7 @@ from accelerate.utils import set_seed
 from safetensors.torch import load
 from torch import nn
 
+from masking_fast import backends
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
 from masking_fast.train import ranks
@@ -67,11 +68,15 @@ class Experiment:
     def identity(self) -> dict[str, Any]:
         """All that decides the weights."""
         chosen = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
+        by_file = self.settings.taxonomy is not None and self.method.uses_mask
+        chosen["taxonomy_digest"] = self.task.require_mask().digest().hex() if by_file else None
         return {"data_digest": self.dataset.digest, "processes": ranks.world().num_processes, **chosen}
 
     def noisy_settings(self) -> Settings:
         """Those of the noisy run that a method may start from."""
-        return replace(self.settings, method="noisy", estimate=None, noisy_run=None)
+        return replace(
+            self.settings, method="noisy", taxonomy=None, taxonomy_depth=None, estimate=None, noisy_run=None
+        )
 
     def labels_changed(self) -> float:
         """The share of the labels trained on that differ from the data's own."""
@@ -104,6 +109,8 @@ class Experiment:
             self.method.start_from(
                 estimate_transition(classifier, images, len(self.split), settings.estimate)
             )
+        if (criterion := self.method.fusable) is not None:
+            classifier.fuse_head(criterion.support.nnz)
         if settings.compile:
             model.compile()
 
@@ -122,12 +129,12 @@ class Experiment:
                 accuracies = ", ".join(f"{name.replace('_', ' ')} {epoch[name]:.1%}" for name in scored)
                 log(f"epoch {epoch['epoch']}/{recipe.epochs}: loss {epoch['train_loss']:.3f}, {accuracies}")
         transition = self.method.transition()
-        return Result(
-            self.split, model.eval(), self.card, transition, self._metrics(loop.position, transition)
-        )
+        metrics = self._metrics(loop.position, transition, bool(classifier.fused))
+        return Result(self.split, model.eval(), self.card, transition, metrics)
 
-    def _metrics(self, position: Position, transition: Transition) -> dict[str, Any]:
+    def _metrics(self, position: Position, transition: Transition, fused: bool) -> dict[str, Any]:
         dataset, noise, world = self.dataset, self.task.noise, ranks.world()
+        logits = torch.zeros(1, len(dataset.classes), device=world.device)
         return {
             "format_version": METRICS_FORMAT_VERSION,
             "method": self.settings.method,
@@ -139,7 +146,8 @@ class Experiment:
             "labels_changed": self.labels_changed(),
             "leak": transition.leak,
             "transition_error": None if noise is None else transition.distance(noise),
-            "backend": self.method.backend(torch.zeros(1, len(dataset.classes), device=world.device)),
+            "backend": backends.choose(logits) if fused else self.method.backend(logits),
+            "fused_head": fused,
             "device": str(world.device),
             "processes": world.num_processes,
             "precision": self.recipe.precision,

@@ -20,7 +20,11 @@ FORMAT_VERSION = 1
 IDENTITY, SETTINGS, CHECKPOINT = "run.json", "settings.toml", "checkpoint.pt"
 MODEL, TRANSITION, LABELS, METRICS = "model.safetensors", "transition.csv", "labels.csv", "metrics.json"
 FILES = IDENTITY, SETTINGS, CHECKPOINT, MODEL, TRANSITION, LABELS, METRICS
-DIFFERENCES = {"data_digest": "other data or labels", "processes": "another number of processes"}
+DIFFERENCES = {
+    "data_digest": "other data or labels",
+    "taxonomy_digest": "another taxonomy",
+    "processes": "another number of processes",
+}
 
 
 class RunFolder:

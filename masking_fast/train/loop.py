@@ -48,7 +48,12 @@ class Objective(nn.Module):
         self.classifier, self.method = classifier, method.to(classifier.device)
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
-        return self.method(self.classifier(pixels), labels.to(self.classifier.device, non_blocking=True))
+        outputs, labels = self.classifier(pixels), labels.to(self.classifier.device, non_blocking=True)
+        if not self.classifier.fused:
+            return self.method(outputs, labels)
+        [head], criterion = self.classifier.fused, self.method.fusable
+        with self.classifier.mixed_precision():
+            return criterion.fused(outputs, head.weight, head.bias, labels)  # type: ignore[union-attr]
 
 
 class Loop:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from torch import Tensor, nn, optim
@@ -11,6 +12,8 @@ from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
 from masking_fast.data.masks import named_mask
 from masking_fast.data.noise import corrupt, named_noise
+from masking_fast.data.taxonomies import read_taxonomy
+from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Mask
 from masking_fast.train.settings import Settings
 from masking_fast.transition import Transition
@@ -32,12 +35,17 @@ class Task:
         if settings.noise is not None:
             noise = named_noise(settings.noise, dataset.classes)
             given = given.relabelled(corrupt(given.labels, noise, settings.seed))
+        if settings.taxonomy is not None:
+            mask = read_taxonomy(Path(settings.taxonomy), dataset.classes, settings.taxonomy_depth or 1)
+            return cls(dataset, given, noise, None, mask)
         name = settings.mask or settings.noise or dataset.name
         return cls(dataset, given, noise, name, None if name is None else named_mask(name, dataset.classes))
 
     def require_mask(self) -> Mask:
         if self.mask is None:
-            raise InputError("this method needs to know which flips are possible: name a --mask or a --noise")
+            raise InputError(
+                "this method needs to know which flips are possible: name a --mask, a --taxonomy or a --noise"
+            )
         return self.mask
 
 
@@ -51,6 +59,10 @@ class Method(nn.Module, ABC):
     default_estimate: ClassVar[str | None] = None
     """If set, the method starts from a `noisy` run's weights and its estimate of the transition."""
 
+    def __init_subclass__(cls) -> None:
+        if "forward" in vars(cls) and "fusable" not in vars(cls):  # Its parent's would train another loss.
+            cls.fusable = Method.fusable  # type: ignore[method-assign]
+
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task = task
@@ -62,6 +74,11 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def transition(self) -> Transition:
         """How the method now believes that labels flip."""
+
+    @property
+    def fusable(self) -> MaskingLoss | None:
+        """A criterion that does what `forward` does, and so may be fused with the classifier's head."""
+        return None
 
     def split(self) -> Split:
         """The images and labels to train on."""

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from masking_fast.data.errors import InputError, require_known
 from masking_fast.train.networks import NETWORKS
 
+LINEAR = "linear"  # A head alone, for saved features. Its `image_size` is their width.
+
 
 @dataclass(frozen=True)
 class InputConfig:
@@ -25,6 +27,8 @@ class InputConfig:
 
 @cache
 def input_config(model: str) -> InputConfig:
+    if model == LINEAR:
+        return InputConfig(side=0, fixed_size=False, mean=(), std=())
     if model in NETWORKS:
         return InputConfig(side=64, fixed_size=False, mean=(0.5,) * 3, std=(0.25,) * 3)
     import timm
@@ -53,6 +57,10 @@ class ModelCard:
 
     def build(self, pretrained: bool = False) -> nn.Module:
         """A new classifier, which has been seen to accept images of this size."""
+        if self.model == LINEAR:  # From zeros, it does not matter how large the features are.
+            head = nn.Linear(self.image_size, len(self.classes))
+            nn.init.zeros_(head.weight)
+            return head
         if self.model in NETWORKS:
             if pretrained:
                 raise InputError(
@@ -70,11 +78,18 @@ class ModelCard:
             )
         refusal = f"{self.model}, made for {config.side} pixels, cannot take --image-size {self.image_size}"
         with _explained(refusal), torch.no_grad():
-            model.eval()(torch.zeros(1, 3, self.image_size, self.image_size))
+            model.eval()(self.example())
         return model.train()
+
+    def example(self) -> Tensor:
+        """A batch of one input."""
+        side = self.image_size
+        return torch.zeros((1, side) if self.model == LINEAR else (1, 3, side, side))
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """The model's input, `[B, 3, H, W]` and channels-last in memory, from uint8 `[B, H, W, 3]`."""
+        if self.model == LINEAR:
+            return pixels
         # Repeated along a row of pixels, the constants make an inner loop long enough to vectorise.
         constants = 255 * torch.tensor([self.mean, self.std]).repeat(1, pixels.shape[2])
         mean, std = constants.to(pixels.device, non_blocking=True)

@@ -11,6 +11,7 @@ from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.folder import MODEL, RunFolder
 from masking_fast.train.loader import Loader
+from masking_fast.train.models import LINEAR
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
 
@@ -61,12 +62,17 @@ def _summary(experiment: Experiment) -> list[str]:
         ranks.world(),
     )
     where = str(world.device) if world.num_processes == 1 else f"{world.num_processes} × {world.device.type}"
+    samples, size = (
+        ("rows", f"on {recipe.image_size} features")
+        if recipe.model == LINEAR
+        else ("images", f"at {recipe.image_size} px")
+    )
     lines = [
-        f"{len(dataset.classes):,} classes, {len(experiment.split):,} training images, "
-        f"{len(dataset.test):,} test images",
+        f"{len(dataset.classes):,} classes, {len(experiment.split):,} training {samples}, "
+        f"{len(dataset.test):,} test {samples}",
         *(f"note: {note}" for note in dataset.notes),
-        f"{settings.method} with {recipe.model} at {recipe.image_size} px on {where} in {recipe.precision}, "
-        f"{recipe.step_size} images a step, learning rate {recipe.learning_rate:g}",
+        f"{settings.method} with {recipe.model} {size} on {where} in {recipe.precision}, "
+        f"{recipe.step_size} {samples} a step, learning rate {recipe.learning_rate:g}",
     ]
     causes = [settings.labels, settings.noise and f"{settings.noise} noise"]
     if cause := " and ".join(filter(None, causes)):

@@ -17,6 +17,7 @@ CHOICES = {
 # BatchNorm cannot train on batches of one.
 RANGES = {
     "train_limit": (2, math.inf),
+    "taxonomy_depth": (1, math.inf),
     "image_size": (1, 4096),
     "epochs": (1, math.inf),
     "batch_size": (2, math.inf),
@@ -28,7 +29,7 @@ RANGES = {
     "checkpoint_every": (0, math.inf),
 }
 # These say where things are and how the work is done, not what is trained. A resumed run may change them.
-INCIDENTAL = ("data", "labels", "noisy_run", "compile", "workers", "checkpoint_every", "tracker")
+INCIDENTAL = ("data", "labels", "taxonomy", "noisy_run", "compile", "workers", "checkpoint_every", "tracker")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Settings:
 
     method: str = "masking"
     mask: str | None = None
+    taxonomy: str | None = None
+    taxonomy_depth: int | None = None
     estimate: str | None = None
     noisy_run: str | None = None
 
@@ -75,6 +78,10 @@ class Settings:
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
                 raise InputError(f"{flag(name)} must be {bounds}, not {value}")
+        if self.taxonomy is not None and self.mask is not None:
+            raise InputError("--mask and --taxonomy each say which flips are possible: name one")
+        if self.taxonomy is None and self.taxonomy_depth is not None:
+            raise InputError("--taxonomy-depth needs a --taxonomy")
         if self.learning_rate is not None and not 0 < self.learning_rate <= LARGEST_LEARNING_RATE:
             raise InputError(
                 f"--learning-rate must be in (0, {LARGEST_LEARNING_RATE}], not {self.learning_rate}"

@@ -13,7 +13,7 @@ from masking_fast.backends.triton.sigmoid import tempered_sigmoid
 from masking_fast.layout import Layout
 
 _SIGMOID_BLOCK = 2048
-_DENSE_REGISTERS = 128  # given no limit, ptxas spills a few to fit one more block
+_FORWARD_REGISTERS, _DENSE_REGISTERS = 96, 128  # given no limit, ptxas spills a few to fit one more block
 _ASSERTS = {"debug": True, "sanitize_overflow": False}  # Triton drops asserts unless it is debugging
 
 
@@ -42,7 +42,10 @@ def normalise(work: Forward) -> None:
 def hard_forward(work: Forward) -> None:
     grid = work.plan.grid
     hard.forward[grid.blocks, grid.splits](
-        **_forward(work), stretches_at=work.plan.scratch.stretches, stretch=grid.stretch
+        **_forward(work),
+        stretches_at=work.plan.scratch.stretches,
+        stretch=grid.stretch,
+        maxnreg=_FORWARD_REGISTERS,
     )
 
 

@@ -21,6 +21,10 @@ class Masking(Method):
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.criterion(logits, labels)
 
+    @property
+    def fusable(self) -> MaskingLoss:
+        return self.criterion
+
     def transition(self) -> Transition:
         return self.criterion.transition()
 
