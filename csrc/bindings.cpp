@@ -22,6 +22,10 @@ void bind(py::class_<CpuKernels>& kernels, const char* name, Job CpuKernels::* j
   });
 }
 
+Linear linear(Fields f) {
+  return {f.integer(), f.integer(), f.integer(), f.address<float>(), f.address<float>(), f.address<float>()};
+}
+
 // The builds that this CPU can run, best first.
 std::vector<std::pair<const char*, const CpuKernels*>> cpu_kernels() {
   std::vector<std::pair<const char*, const CpuKernels*>> tables;
@@ -56,6 +60,12 @@ PYBIND11_MODULE(_kernels, module) {
        [](Fields& f) { return std::tuple{f.matrix(), f.integer(), f.tempering(), f.matrix(), f.matrix()}; });
   bind(kernels, "update", &CpuKernels::update,
        [](Fields& f) { return std::tuple{f.support(), f.estimate(), f.address<float>()}; });
+  bind(kernels, "head_logits", &CpuKernels::head_logits,
+       [](Fields& f) { return std::tuple{linear(f.tuple()), f.address<float>()}; });
+  bind(kernels, "head_gradients", &CpuKernels::head_gradients, [](Fields& f) {
+    return std::tuple{linear(f.tuple()), f.address<float>(),
+                      LinearGradients{f.address<float>(), f.address<float>(), f.address<float>(), f.flag()}};
+  });
 
   module.def("cpu_kernels", cpu_kernels, py::return_value_policy::reference);
   module.def("prefer_huge_pages",

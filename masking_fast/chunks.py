@@ -26,8 +26,42 @@ def split(rows: int, most: int) -> list[slice]:
     return [slice(top, min(top + size, rows)) for top in range(0, rows, max(size, 1))]
 
 
+class Products:
+    """A chunk's matrix products, by torch. A back end may have its own. What they write is contiguous."""
+
+    def head_logits(
+        self, features: Tensor, head_weight: Tensor, head_bias: Tensor | None, out: Tensor
+    ) -> None:
+        if head_bias is None:
+            torch.mm(features, head_weight.T, out=out)
+        else:
+            torch.addmm(head_bias, features, head_weight.T, out=out)
+
+    def head_gradients(
+        self, slopes: Tensor, features: Tensor, head_weight: Tensor, out: list[Tensor | None], adds: bool
+    ) -> None:
+        """From the gradient in the logits: those in the features, the weight and the bias, where not None.
+
+        If it `adds`, the last two are added to what is there.
+        """
+        in_features, in_weight, in_bias = out
+        if in_features is not None:
+            in_features.copy_(slopes @ head_weight)
+        if in_weight is not None:
+            _add_product(in_weight, slopes.T, features, first=not adds)
+        if in_bias is not None:
+            _add_product(in_bias[None], slopes.new_ones(1, len(slopes)), slopes, first=not adds)
+
+
+TORCH = Products()
+
+
 def logits(
-    features: Tensor, head_weight: Tensor, head_bias: Tensor | None, room: Tensor | None = None
+    features: Tensor,
+    head_weight: Tensor,
+    head_bias: Tensor | None,
+    room: Tensor | None = None,
+    products: Products = TORCH,
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk's rows and their logits. All lie in `room`, whose length is that of the first chunk."""
     pieces = split(len(features), most_rows(head_weight) if room is None else len(room))
@@ -35,23 +69,22 @@ def logits(
         room = features.new_empty(pieces[0].stop if pieces else 0, len(head_weight))
     for rows in pieces:
         out = room[: rows.stop - rows.start]
-        if head_bias is None:
-            yield rows, torch.mm(features[rows], head_weight.T, out=out)
-        else:
-            yield rows, torch.addmm(head_bias, features[rows], head_weight.T, out=out)
+        products.head_logits(features[rows], head_weight, head_bias, out)
+        yield rows, out
 
 
 def pull_back(
-    slopes: Tensor, rows: slice, features: Tensor, head_weight: Tensor, gradients: list[Tensor | None]
+    slopes: Tensor,
+    rows: slice,
+    features: Tensor,
+    head_weight: Tensor,
+    gradients: list[Tensor | None],
+    products: Products = TORCH,
 ) -> None:
-    """From a chunk's gradient in its logits, its part of those in the features, the weight and the bias."""
-    in_features, in_weight, in_bias = gradients
-    if in_features is not None:
-        in_features[rows] = slopes @ head_weight
-    if in_weight is not None:
-        _add_product(in_weight, slopes.T, features[rows], first=rows.start == 0)
-    if in_bias is not None:
-        _add_product(in_bias[None], slopes.new_ones(1, len(slopes)), slopes, first=rows.start == 0)
+    """Takes in one chunk's part of the gradients in all the features, the weight and the bias."""
+    in_features, *in_head = gradients
+    out = [None if in_features is None else in_features[rows], *in_head]
+    products.head_gradients(slopes, features[rows], head_weight, out, rows.start > 0)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:

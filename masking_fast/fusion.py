@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from masking_fast import chunks, dispatch
+from masking_fast.backends import KERNELS, choose
+from masking_fast.backends.head import products_of
 from masking_fast.backends.jobs import Elbo, Head
 
 Operands = tuple[Tensor, Tensor, Tensor | None]  # as checks.head_operands returns them
@@ -13,6 +15,11 @@ Operands = tuple[Tensor, Tensor, Tensor | None]  # as checks.head_operands retur
 def phantom(features: Tensor, classes: int) -> Tensor:
     """Stands for the logits wherever only their shape, dtype and device count. It takes no memory."""
     return features.detach()[:, :1].expand(-1, classes)
+
+
+def products(head_weight: Tensor) -> chunks.Products:
+    """The fastest for this head."""
+    return products_of(KERNELS[choose(head_weight.T)])
 
 
 def run(operands: Operands, loss: Elbo, row_shape: Sequence[int]) -> Tensor:

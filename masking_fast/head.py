@@ -67,7 +67,7 @@ class LinearMaskingLoss(Criterion):
             )
         like = reference.widen(operands[0].new_empty(1)).expand(len(operands[0]), k)
         found = TopK(like.new_empty(like.shape), like.new_empty(like.shape, dtype=torch.int64))
-        for rows, logits in chunks.logits(*operands):
+        for rows, logits in chunks.logits(*operands, products=fusion.products(operands[1])):
             scores = reference.widen(logits) if joint is None else joint(logits, rows)
             values, found.classes[rows] = chunks.top_k(scores, k)
             total = scores.sub_(values[:, :1]).exp_().sum(1, keepdim=True)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from masking_fast import chunks
+from masking_fast import chunks, fusion
 from masking_fast.backends.reference import widen
 
 
@@ -72,7 +72,8 @@ class Wanted(NamedTuple):
 
 def _scores(features: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     """A rank with no class has none."""
-    return ((rows, widen(z)) for rows, z in chunks.logits(features, weight, bias)) if len(weight) else ()
+    pieces = chunks.logits(features, weight, bias, products=fusion.products(weight)) if len(weight) else ()
+    return ((rows, widen(logits)) for rows, logits in pieces)
 
 
 class LogSoftmaxAt(torch.autograd.Function):
@@ -106,7 +107,9 @@ class LogSoftmaxAt(torch.autograd.Function):
                 scores.sub_(shift[rows]).exp_().mul_(scale[rows]).scatter_add_(1, columns[rows], direct[rows])
             )
             slopes.masked_fill_(~wanted.live[rows, None], 0)
-            chunks.pull_back(slopes.to(weight.dtype), rows, features, weight, gradients)
+            chunks.pull_back(
+                slopes.to(weight.dtype), rows, features, weight, gradients, fusion.products(weight)
+            )
 
         in_features, *in_head = gradients
         if in_features is not None:

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
 from masking_fast import chunks
+from masking_fast.backends import cpu
 
 MASK = mf.Mask.tridiagonal(13)
 PROBLEM = heads.draw(MASK, 11, leak=0.1)
@@ -67,7 +68,8 @@ def test_every_row_ignored(reduction):
         ("mean", "features head", 1),
     ],
 )
-def test_the_count_of_products_and_no_tensor_of_all_the_logits(reduction, frozen, products):
+def test_the_count_of_products_and_no_tensor_of_all_the_logits(monkeypatch, reduction, frozen, products):
+    monkeypatch.setattr(cpu, "WIDEST_HEAD", 0)  # so that torch makes them, where the profiler sees it
     rows, classes, width = 400, 25_000, 8
     module = mf.LinearMaskingLoss(width, mf.Mask.tridiagonal(classes), bias=False, reduction=reduction)
     module.requires_grad_("head" not in frozen)

@@ -193,7 +193,7 @@ def test_clothing1m_s_layout_with_20_000_classes_and_a_taxonomy(tmp_path, monkey
     (tmp_path / "tree.txt").write_text("\n".join(files["tree.txt"]).replace("shelf 1 ", "shelf 0 "))
     assert "another taxonomy" in error_of(command(*arguments))
     assert "limit" in error_of(
-        command("train", tmp_path, "--out", tmp_path / "dense", "--method", "f-correction")
+        command("train", tmp_path, "--out", tmp_path / "dense", "--method", "masking-gan")
     )
 
 

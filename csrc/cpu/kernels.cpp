@@ -3,6 +3,7 @@
 
 #include "dense.h"
 #include "hard_backward.h"
+#include "head.h"
 #include "update.h"
 
 namespace mf::MF_ISA {
@@ -148,7 +149,7 @@ void update(int threads, const Support& support, const Estimate& state, const fl
 
 }  // namespace
 
-const CpuKernels kKernels = {elbo_forward, elbo_backward, product_forward, product_backward,
-                             structure,    sigmoid,       update};
+const CpuKernels kKernels = {elbo_forward, elbo_backward, product_forward, product_backward, structure,
+                             sigmoid,      update,        head_logits,     head_gradients};
 
 }  // namespace mf::MF_ISA

@@ -9,6 +9,18 @@ namespace mf {
 // ELBO kSavedPerRow * rows more.
 constexpr int64_t kSavedHeader = 1 + kEvidenceTotals, kSavedPerRow = 6;
 
+// A chunk of a classifier head, with at least one row. All are contiguous, and `bias` may be null.
+struct Linear {
+  int64_t rows, classes, width;
+  const float *features, *weight, *bias;
+};
+
+// Any may be null. With `adds`, the weight's and the bias's are added to what is there.
+struct LinearGradients {
+  float *features, *weight, *bias;
+  bool adds;
+};
+
 struct CpuKernels {
   void (*elbo_forward)(int threads, const Elbo&, float* losses, float* saved);
   void (*elbo_backward)(int threads, const Elbo&, float* saved, const Matrix& upstream, const Gradients&);
@@ -20,6 +32,8 @@ struct CpuKernels {
   void (*tempered_sigmoid)(int threads, const Matrix& s, int64_t size, Tempering, const Matrix& upstream,
                            const Matrix& out);
   void (*update)(int threads, const Support&, const Estimate&, const float* evidence);
+  void (*head_logits)(int threads, const Linear&, float* out);
+  void (*head_gradients)(int threads, const Linear&, const float* slopes, const LinearGradients&);
 };
 
 namespace portable {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast import _kernels  # type: ignore[attr-defined]
+from masking_fast import _kernels, chunks  # type: ignore[attr-defined]
 from masking_fast.backends import rule
 from masking_fast.backends.jobs import Call, Elbo, Gradients, Product, Sigmoid, Structure, check_saved
 from masking_fast.backends.packing import (
@@ -23,6 +23,7 @@ from masking_fast.backends.packing import (
 )
 from masking_fast.layout import Layout, lasting
 
+WIDEST_HEAD = 512  # for our own matrix products; past it, their sums outgrow the cache
 _HUGE_PAGES_FROM = 2**20  # elements
 _CPU = torch.device("cpu")
 with lasting():
@@ -138,6 +139,36 @@ def sigmoid_backward(call: Sigmoid, saved: Tensor, upstream: Tensor, wanted: Seq
 def update(state: rule.State, layout: Layout, evidence: Tensor) -> None:
     addresses = [buffer.data_ptr() for buffer in state]
     _build.update(torch.get_num_threads(), support(layout), *addresses, evidence.data_ptr())
+
+
+def head_logits(features: Tensor, head_weight: Tensor, head_bias: Tensor | None, out: Tensor) -> None:
+    """As `chunks.Products` describes this and the next."""
+    if not _is_narrow(features):
+        return chunks.TORCH.head_logits(features, head_weight, head_bias, out)
+    held = _Held()
+    _build.head_logits(
+        torch.get_num_threads(), _linear(features, head_weight, head_bias, held), out.data_ptr()
+    )
+
+
+def head_gradients(slopes: Tensor, features: Tensor, head_weight: Tensor, out: Gradients, adds: bool) -> None:
+    if not _is_narrow(features):
+        return chunks.TORCH.head_gradients(slopes, features, head_weight, out, adds)
+    held = _Held()
+    head, addresses = (
+        _linear(features, head_weight, None, held),
+        (0 if x is None else x.data_ptr() for x in out),
+    )
+    _build.head_gradients(torch.get_num_threads(), head, slopes.data_ptr(), *addresses, adds)
+
+
+def _is_narrow(features: Tensor) -> bool:
+    vectorised = _build is not _BUILDS["portable"]
+    return vectorised and features.dtype == torch.float32 and features.shape[1] <= WIDEST_HEAD
+
+
+def _linear(features: Tensor, head_weight: Tensor, head_bias: Tensor | None, held: Held) -> tuple[int, ...]:
+    return len(features), *head_weight.shape, *(address(x, held) for x in (features, head_weight, head_bias))
 
 
 def _structure(call: Structure, upstream: Tensor | None) -> Tensor:

@@ -19,11 +19,15 @@ _ALIGNMENT = 64  # of each part of `saved`, which products write to
 _FLOAT16_ROOM = 2.0**15
 
 
+def products_of(kernels: Any) -> chunks.Products:
+    return kernels if hasattr(kernels, "head_logits") else chunks.TORCH
+
+
 class Chunked:
     """The job `Head`, as jobs.py describes a back end. It needs at least one row."""
 
     def __init__(self, kernels: Any) -> None:
-        self.kernels = kernels
+        self.kernels, self.products = kernels, products_of(kernels)
 
     def saved_size(self, call: Head) -> int:
         return _ALIGNMENT + (sum(map(_padded, _sizes(call, call.foreseen()))) if call.reduction else 0)
@@ -60,7 +64,7 @@ class Chunked:
     @torch.no_grad()
     def _sweep(self, call: Head, upstream: Tensor, parts: Gradients) -> Tensor:
         """Each row's loss. Fills those of `parts` that are not None."""
-        features, head_weight, head_bias = call[:3]
+        features, head_weight, head_bias = call.features, call.head_weight.contiguous(), call.head_bias
         first = chunks.split(len(features), chunks.most_rows(head_weight, call.layout.nnz))[0]
         wanted = [any(part is not None for part in parts[:3]), *(part is not None for part in parts[3:7])]
         like = features[first, :1].expand(-1, len(head_weight))
@@ -69,7 +73,7 @@ class Chunked:
             upstream.new_empty(len(features)),
             [True, call.theta.dim() == 2, False, False, False],
         )
-        for rows, logits in chunks.logits(features, head_weight, head_bias, room):
+        for rows, logits in chunks.logits(features, head_weight, head_bias, room, self.products):
             chunk = call.rows(logits, rows)._replace(reduction=REDUCTIONS["none"])
             losses[rows], saved = self.kernels.elbo_forward(chunk)
             if not any(wanted):
@@ -77,7 +81,7 @@ class Chunked:
             out = None if slopes is None else slopes[: len(logits)]
             in_logits, *others = self.kernels.elbo_backward(chunk, saved, upstream[rows], wanted, out)
             if in_logits is not None:
-                chunks.pull_back(in_logits, rows, features, head_weight, parts[:3])
+                chunks.pull_back(in_logits, rows, features, head_weight, parts[:3], self.products)
             for total, part, own in zip(parts[3:], others, per_row, strict=False):
                 if total is not None:
                     (total[rows].copy_ if own else total.add_ if rows.start else total.copy_)(part)

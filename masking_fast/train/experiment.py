@@ -1,5 +1,6 @@
 """One method on one data set, from settings to a result."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 from masking_fast import backends
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
+from masking_fast.mask import MAX_CELLS
 from masking_fast.train import ranks
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.classifier import Classifier
@@ -47,7 +49,13 @@ class Experiment:
         require_installed(settings.tracker)
         self.dataset, self.task = dataset, Task.from_settings(dataset, settings)
         set_seed(settings.seed)
-        self.method = method_class(settings.method)(self.task)
+        kind, classes = method_class(settings.method), len(dataset.classes)
+        if kind.default_estimate is not None and classes**2 > MAX_CELLS:
+            raise InputError(
+                f"{settings.method} starts from an estimate of every flip, so its limit is "
+                f"{math.isqrt(MAX_CELLS):,} classes, and the data has {classes:,}"
+            )
+        self.method = kind(self.task)
         self.split = self.method.split()
         self.recipe = choose_recipe(dataset, settings)
         self.card = self.recipe.card(dataset.classes)
