@@ -13,6 +13,7 @@ from masking_fast.mask import Mask, positive
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_CPU = torch.device("cpu")
 _FLOAT32_RANGE = 1e-30, 1e30  # with room to divide by
 
 
@@ -36,13 +37,14 @@ def layout_of(name: str, mask: Any, device: torch.device) -> Layout:
 
 def support_of(mask: Mask, support: Mask | None, device: torch.device) -> tuple[Layout, Tensor | None]:
     """The layout of the stored cells, and if they are more than the mask's, which of them it allows."""
-    inner = layout_of("mask", mask, device)
     if support is None or support is mask:
-        return inner, None
-    outer = layout_of("support", support, device)
+        return layout_of("mask", mask, device), None
+    inner, outer = layout_of("mask", mask, _CPU), layout_of("support", support, _CPU)
     mask.check_same_classes(support, "mask and support")
     find = _allowed_cells if torch.compiler.is_compiling() else allowed_cells
-    return outer, find(inner.packed, outer.packed, outer.classes, inner.nnz, outer.nnz)
+    return support.layout(device), find(
+        inner.packed, outer.packed, outer.classes, inner.nnz, outer.nnz, device
+    )
 
 
 def logit_rows(logits: Tensor, classes: int) -> Tensor:
@@ -212,9 +214,10 @@ def _reduction(value: Any) -> int:
 
 _allowed_cells = operators.define(
     "allowed_cells",
-    "(Tensor mask, Tensor support, SymInt classes, SymInt mask_nnz, SymInt nnz) -> Tensor",
+    "(Tensor mask, Tensor support, SymInt classes, SymInt mask_nnz, SymInt nnz, Device device) -> Tensor",
     lambda *arguments: allowed_cells(*arguments).clone(),
-    lambda mask, support, classes, mask_nnz, nnz: support.new_empty(nnz, dtype=torch.bool),
+    lambda mask, support, classes, mask_nnz, nnz, device: torch.empty(nnz, dtype=torch.bool, device=device),
+    keeps_memory=True,
 )
 
 

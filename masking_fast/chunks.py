@@ -15,9 +15,8 @@ _IN_CACHE, _RUN = 2**19, 64
 def most_rows(head_weight: Tensor, nnz: int = 0) -> int:
     """Of a chunk. Each reads the head and adds to its gradient, so a wide head has more."""
     (classes, width), card = head_weight.shape, int(not head_weight.is_cpu)
-    for_cells, for_products = ROWS_PER_CELL * nnz // classes, min(2 * width, AMPLE_ROWS[card])
-    rows = max(LEAST_ROWS, LEAST_LOGITS[card] // classes, for_cells, for_products)
-    return 2 * rows if head_weight.element_size() == 2 else rows  # in the same bytes
+    for_products = min(2 * width, AMPLE_ROWS[card]) * (2 if head_weight.element_size() == 2 else 1)
+    return max(LEAST_ROWS, LEAST_LOGITS[card] // classes, ROWS_PER_CELL * nnz // classes, for_products)
 
 
 def split(rows: int, most: int) -> list[slice]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from masking_fast import learners, operators, value_checks
 from masking_fast.backends import GPU_NAMES, KERNELS, choose, reference, replay, rule
 from masking_fast.backends.head import Chunked
-from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Head, Product
+from masking_fast.backends.jobs import CHANGED_BY_HOOKS, JOBS, Call, Elbo, Gradients, Head, Product
 from masking_fast.layout import Layout
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
@@ -97,18 +97,24 @@ def _backward(
 def _remember(ctx: Any, call: Call, backend: str, saved: Tensor) -> None:
     count = JOBS[type(call)][1]
     tensors = *call[:count], saved
-    # Activation checkpointing makes saved tensors again, and by then a learner may have moved on.
-    # So all that came from it, which is all from theta on, is kept out of its reach.
-    remade = count - 3 if _learns(call) else len(tensors)
+    # Activation checkpointing makes saved tensors again. By then another back end may serve, which lays
+    # `saved` out its own way, and a learner may have moved on from theta and the leak. So it gets neither.
+    remade = count - 3 if _learns(call) else count
     ctx.save_for_backward(*tensors[:remade])
-    ctx.job = [type(call), call[count:], backend, tensors[remade:], True]
+    ctx.job = [type(call), call[count:], backend, _forms(tensors[:remade]), tensors[remade:], True]
+
+
+def _forms(tensors: Sequence[Any]) -> list[Any]:
+    return [(x.dtype, x.shape) for x in tensors if x is not None]
 
 
 def _recall(ctx: Any) -> tuple[Call, str, Tensor, bool]:
     """What `_remember` was given, and whether this is the first backward pass to ask."""
-    kind, settings, backend, kept, first = job = ctx.job
-    *inputs, saved = ctx.saved_tensors + kept
-    job[3:] = kept if torch._C._autograd._get_current_graph_task_keep_graph() else (), False
+    kind, settings, backend, forms, kept, first = job = ctx.job
+    if _forms(remade := ctx.saved_tensors) != forms:
+        raise RuntimeError(CHANGED_BY_HOOKS)
+    *inputs, saved = remade + kept
+    job[4:] = kept if torch._C._autograd._get_current_graph_task_keep_graph() else (), False
     return kind(*inputs, *settings), backend, saved, first
 
 

@@ -169,7 +169,9 @@ class Estimator(nn.Module):
 
         for child in self.children() if recurse else ():
             child._apply(fn)
-        return super()._apply(keep_dtype, recurse=False)
+        super()._apply(keep_dtype, recurse=False)
+        checks.support_of(self._mask, self._support, self.odds.device)  # the index moves too
+        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

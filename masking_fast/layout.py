@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from masking_fast import operators
+
 Integers = NDArray[np.int64]
 
 
@@ -83,10 +85,34 @@ def locate(inner: Layout, outer: Layout) -> tuple[Tensor, Tensor]:
     return found, keys[found] == wanted
 
 
+_copies: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _allowed: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def allowed_cells(mask: Tensor, support: Tensor, classes: int, mask_nnz: int, nnz: int) -> Tensor:
+def on_device(index: Tensor, device: torch.device) -> Tensor:
+    """A tensor that never changes, copied to each device once."""
+    if index.device == device:
+        return index
+    known = _copies.setdefault(index, {})
+    if device not in known:
+        with lasting():
+            known[device] = index.to(device)
+    return known[device]
+
+
+# For compiled code, which may reuse the memory of what an operator returns.
+copy_on_device = operators.define(
+    "copy_on_device",
+    "(Tensor index, Device device) -> Tensor",
+    lambda index, device: on_device(index, device).clone(),
+    lambda index, device: torch.empty_like(index, device=device),
+    keeps_memory=True,
+)
+
+
+def allowed_cells(
+    mask: Tensor, support: Tensor, classes: int, mask_nnz: int, nnz: int, device: torch.device
+) -> Tensor:
     """For each cell of the packed `support`, whether the packed `mask` has it. Worked out once a pair."""
     known = _allowed.get(support)
     if known is None:
@@ -99,4 +125,4 @@ def allowed_cells(mask: Tensor, support: Tensor, classes: int, mask_nnz: int, nn
                 true, given = divmod(int(inner.keys()[~present][0]), classes)
                 raise ValueError(f"support must contain the mask, but lacks the flip {true} -> {given}")
             known[mask] = torch.zeros(nnz, dtype=torch.bool, device=support.device).index_fill_(0, found, 1)
-    return known[mask]
+    return on_device(known[mask], device)

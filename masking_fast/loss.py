@@ -12,6 +12,7 @@ from masking_fast.backends import reference
 from masking_fast.backends.jobs import Elbo
 from masking_fast.backends.rule import State
 from masking_fast.estimator import Estimator
+from masking_fast.layout import lasting
 from masking_fast.mask import Mask
 from masking_fast.transition import Transition
 
@@ -53,6 +54,9 @@ class Criterion(Estimator):
         rows, weight = checks.logit_rows(input, layout.classes), self._buffers["weight"]
         target = checks.target_rows(target, input, device)
         if weight is not None:
+            if weight.device != device and not (weight.requires_grad or torch.compiler.is_compiling()):
+                with lasting():
+                    weight = self._buffers["weight"] = weight.to(device)
             weight = checks.class_weights(weight.to(device), layout.classes, input)
         theta, leak, learner, state = self._arguments(rows, target, weight, layout.nnz, trained)
         call = Elbo(

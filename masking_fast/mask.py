@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from masking_fast.layout import Integers, Layout, lasting, pack
+from masking_fast.layout import Integers, Layout, copy_on_device, on_device, pack
 from masking_fast.neighbours import class_vectors, nearest
 from masking_fast.taxonomy import Taxonomy, ancestors
 
@@ -95,6 +95,11 @@ class Mask:
         keys, groups = ancestors(taxonomy, wanted, positive("depth", depth))
         if not keys:
             raise ValueError("taxonomy has no classes")
+        if len(set(groups)) == len(groups):
+            raise ValueError(
+                "no two classes share an ancestor: a path must hold nothing but a class's ancestors, "
+                "and a mapping must lead from children to parents"
+            )
         named = classes is None and isinstance(keys[0], str)
         return cls.from_groups(groups, keys if named else classes)
 
@@ -175,9 +180,8 @@ class Mask:
         if layout is None:
             packed, *sizes = self._layouts[_CPU]
             if torch.compiler.is_compiling():
-                return Layout(packed.to(device), *sizes)
-            with lasting():
-                layout = self._layouts[device] = Layout(packed.to(device), *sizes)
+                return Layout(copy_on_device(packed, device), *sizes)
+            layout = self._layouts[device] = Layout(on_device(packed, device), *sizes)
         return layout
 
     def digest(self) -> bytes:

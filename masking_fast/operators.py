@@ -9,9 +9,20 @@ import torch
 _library = torch.library.Library("masking_fast", "FRAGMENT")
 
 
-def define(name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`function` may not write to its arguments or return them; `fake` gives its results' shapes."""
-    _library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
+def define(
+    name: str,
+    schema: str,
+    function: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    keeps_memory: bool = False,
+) -> Any:
+    """`function` may not write to its arguments or return them; `fake` gives its results' shapes.
+
+    One that `keeps_memory` between calls is left out of the compiler's CUDA graphs, whose memory is reused.
+    """
+    tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if keeps_memory else [])]
+    _library.define(name + schema, tags=tags)
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"masking_fast::{name}", fake, lib=_library)
     return getattr(torch.ops.masking_fast, name).default

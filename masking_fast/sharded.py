@@ -1,6 +1,5 @@
 """`LinearMaskingLoss` with its head split by class across ranks."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from masking_fast import checks, fusion, shards, value_checks
 from masking_fast.backends import choose, reference, rule
-from masking_fast.backends.jobs import Elbo
+from masking_fast.backends.reference import Sources
 from masking_fast.head import TopK
 from masking_fast.loss import Criterion
 from masking_fast.mask import Mask, positive
@@ -21,7 +20,8 @@ class ShardedLinearMaskingLoss(Criterion):
     """Each rank gives its own rows and gets their loss, with the gradients that DDP would give it.
 
     The parameters of `self.linear` are DTensors, sharded by class over the one-dimensional `mesh`; keep them
-    out of DDP. Every rank must make the same calls. Other keywords are `MaskingLoss`'s.
+    out of DDP, and in a parameter group of their own. Every rank must make the same calls. Other keywords are
+    `MaskingLoss`'s.
     """
 
     def __init__(
@@ -64,11 +64,20 @@ class ShardedLinearMaskingLoss(Criterion):
         batch, layout = shards.Batch.of(call.target, group), call.layout
         everyone = value_checks.labels(batch.gather(call.target), layout.classes, call.ignore_index)
         live, label = reference.live_labels(everyone, call.ignore_index)
-        columns = layout.cells().row_of[reference.column_cells(label, layout)[0]].long() - first  # type: ignore[arg-type]
-        learn = None if call.learner is None else partial(self._learn_from, call._replace(target=everyone))
+        picks, cell = shards.Picks.of_sources(label, live, layout, first)  # type: ignore[arg-type]
+
+        def learn(log_p: Tensor, largest: Tensor) -> None:
+            evidence = rule.hard_evidence(
+                call._replace(target=everyone), Sources(picks.row, cell, log_p), largest
+            )
+            self._learn(evidence, choose(call.logits))
+
         with torch.autocast(input.device.type, enabled=False):
-            log_p = shards.LogSoftmaxAt.apply(*operands, shards.Wanted(batch, columns, live, learn))
-        loss = reference.elbo(call, log_p)
+            log_p = shards.LogSoftmaxAt.apply(
+                *operands, batch, picks, None if call.learner is None else learn
+            )
+        own, top = picks.by_rank(batch).own, sum(batch.counts[: group.rank()])
+        loss = reference.elbo(call, Sources(own(picks.row) - top, own(cell), log_p))
         return loss if call.reduction else loss.reshape(input.shape[:-1])
 
     @torch.no_grad()
@@ -96,9 +105,6 @@ class ShardedLinearMaskingLoss(Criterion):
         bias = None if linear.bias is None else linear.bias.to_local()
         first = -(-self._mask.num_classes // mesh.size()) * mesh.get_local_rank()  # as torch.chunk cuts
         return checks.head_operands(features, weight, bias, len(weight)), first, mesh.get_group()
-
-    def _learn_from(self, call: Elbo, at_sources: Tensor, largest: Tensor) -> None:
-        self._learn(rule.hard_evidence(call, at_sources, largest), choose(call.logits))
 
     def _refuse_smoothing(self) -> None:
         if self.label_smoothing:

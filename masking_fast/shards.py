@@ -1,10 +1,10 @@
 """The softmax of a head whose classes are split over ranks, at a few classes of each row.
 
 Every rank scores every rank's rows against its own classes, a chunk at a time. Beyond the features and their
-gradient, ranks exchange k + 2 numbers for each row going forward, and k going back.
+gradient, ranks exchange k + 2 numbers going forward, and k going back, for a row of k such classes.
 """
 
-from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from masking_fast import chunks, fusion
 from masking_fast.backends.reference import widen
+from masking_fast.layout import Layout
 
 
 class Batch(NamedTuple):
@@ -58,16 +59,37 @@ class Sums(NamedTuple):
         """Over all ranks' classes, and with them the sum of `parts`."""
         shift = self.shift.clone()
         dist.all_reduce(shift, dist.ReduceOp.MAX, group)
-        summed = torch.cat([self.total * (self.shift - shift).exp(), parts], 1)
+        summed = torch.cat([(self.total * (self.shift - shift).exp())[:, 0], parts])
         dist.all_reduce(summed, group=group)
-        return Sums(shift, summed[:, :1]), summed[:, 1:]
+        return Sums(shift, summed[: len(shift), None]), summed[len(shift) :]
 
 
-class Wanted(NamedTuple):
-    batch: Batch
-    columns: Tensor  # [all rows, k]: class numbers, counted from this rank's first
-    live: Tensor  # [all rows]
-    learn: Callable[[Tensor, Tensor], None] | None  # takes all rows' probabilities there, and their largest
+class Picks(NamedTuple):
+    """Some classes of each of all ranks' rows, row after row. Classes count from this rank's first."""
+
+    row: Tensor
+    column: Tensor
+    starts: list[int]  # of each row's items, and then their end
+
+    @classmethod
+    def of_sources(cls, label: Tensor, live: Tensor, layout: Layout, first: int) -> tuple["Picks", Tensor]:
+        """The sources of the live rows' labels, and their cells."""
+        cells = layout.cells()
+        begin = cells.column_start[label]
+        counts = (cells.column_start[label + 1] - begin).long() * live
+        starts, row = F.pad(counts.cumsum(0), (1, 0)), torch.repeat_interleave(counts)
+        place = torch.arange(len(row), device=row.device) + (begin - starts[:-1])[row]
+        return cls(row, cells.source[place].long() - first, starts.tolist()), cells.cell[place].long()
+
+    def by_rank(self, batch: Batch) -> Batch:
+        ends = [self.starts[row] for row in accumulate(batch.counts, initial=0)]
+        return Batch([end - begin for begin, end in pairwise(ends)], batch.group)
+
+    def within(self, rows: slice, classes: int) -> tuple[slice, tuple[Tensor, Tensor], Tensor]:
+        """A chunk's items, safe places for them in its scores, and which of them are truly there."""
+        items = slice(self.starts[rows.start], self.starts[rows.stop])
+        here = (self.column[items] >= 0) & (self.column[items] < classes)
+        return items, (self.row[items] - rows.start, self.column[items].where(here, 0)), here
 
 
 def _scores(features: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
@@ -77,54 +99,52 @@ def _scores(features: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 
 
 class LogSoftmaxAt(torch.autograd.Function):
-    """For this rank's rows. As under DDP, the head's gradient is the mean of the ranks' gradients."""
+    """At the picks of this rank's rows. As under DDP, the head's gradient is the mean of the ranks'.
+
+    The first backward pass gives `learn` the log-softmax at all picks, and each row's largest probability.
+    """
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, weight: Tensor, bias: Tensor | None, wanted: Wanted) -> Tensor:
-        features, (here, columns) = wanted.batch.gather(own), _here(wanted.columns, len(weight))
+    def forward(
+        ctx: Any, own: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, picks: Picks, learn: Any
+    ) -> Tensor:
+        features = batch.gather(own)
         sums = Sums.empty(features)
-        picked = sums.total.new_zeros(columns.shape)
+        picked = sums.total.new_zeros(len(picks.row))
         for rows, scores in _scores(features, weight, bias):
-            picked[rows] = scores.gather(1, columns[rows])
+            items, places, here = picks.within(rows, len(weight))
+            picked[items] = scores[places].where(here, 0)
             sums.take(rows, scores)
-        sums, picked = sums.joined(picked.where(here, 0), wanted.batch.group)
-        log_p = (picked - sums.shift) - sums.total.log()
+        sums, picked = sums.joined(picked, batch.group)
+        log_p = (picked - sums.shift[picks.row, 0]) - sums.total.log()[picks.row, 0]
         ctx.save_for_backward(features, weight, bias, log_p, *sums)
-        ctx.wanted = wanted
-        return wanted.batch.own(log_p.where(wanted.live[:, None], 0)).clone()
+        ctx.batch, ctx.picks, ctx.learn = batch, picks, learn
+        return picks.by_rank(batch).own(log_p).clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, own: Tensor) -> tuple[Tensor | None, ...]:
-        (features, weight, bias, log_p, shift, total), wanted = ctx.saved_tensors, ctx.wanted
-        batch, (here, columns) = wanted.batch, _here(wanted.columns, len(weight))
-        upstream = batch.gather(own)
-        scale, direct = -upstream.sum(1, keepdim=True) / total, upstream.where(here, 0)
+        (features, weight, bias, log_p, shift, total), batch, picks = ctx.saved_tensors, ctx.batch, ctx.picks
+        upstream = picks.by_rank(batch).gather(own)
+        pull = torch.zeros_like(total).index_add_(0, picks.row, upstream[:, None])
         inputs = zip((features, weight, bias), ctx.needs_input_grad, strict=False)
         gradients = [total.new_zeros(x.shape) if want else None for x, want in inputs]
         for rows, scores in _scores(features, weight, bias):
-            slopes = (
-                scores.sub_(shift[rows]).exp_().mul_(scale[rows]).scatter_add_(1, columns[rows], direct[rows])
-            )
-            slopes.masked_fill_(~wanted.live[rows, None], 0)
-            chunks.pull_back(
-                slopes.to(weight.dtype), rows, features, weight, gradients, fusion.products(weight)
-            )
+            items, places, here = picks.within(rows, len(weight))
+            slopes = scores.sub_(shift[rows]).exp_().mul_(-pull[rows] / total[rows])
+            slopes.index_put_(places, upstream[items].where(here, 0), accumulate=True)
+            slopes = slopes.to(weight.dtype)
+            chunks.pull_back(slopes, rows, features, weight, gradients, fusion.products(weight))
 
         in_features, *in_head = gradients
         if in_features is not None:
             dist.all_reduce(in_features, group=batch.group)
             in_features = batch.own(in_features)
-        if wanted.learn is not None:
-            wanted.learn(log_p.exp(), 1 / total)
-            ctx.wanted = wanted._replace(learn=None)
-        return in_features, *(None if x is None else x.div_(len(batch.counts)) for x in in_head), None
-
-
-def _here(columns: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Which columns are this rank's, and all of them as safe indices."""
-    here = (columns >= 0) & (columns < classes)
-    return here, columns.where(here, 0)
+        if ctx.learn is not None:
+            ctx.learn(log_p, 1 / total)
+            ctx.learn = None
+        in_head = [None if x is None else x.div_(len(batch.counts)) for x in in_head]
+        return in_features, *in_head, None, None, None
 
 
 def top_k(
@@ -139,7 +159,7 @@ def top_k(
     for rows, scores in _scores(features, weight, bias):
         values[rows], classes[rows] = chunks.top_k(scores, k - spare)
         sums.take(rows, scores)
-    sums, _ = sums.joined(values[:, :0], group)
+    sums, _ = sums.joined(values.new_empty(0), group)
     local = (
         F.pad((values - sums.shift).exp() / sums.total, (0, spare), value=-1),
         F.pad(classes + first, (0, spare)),

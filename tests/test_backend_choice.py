@@ -8,6 +8,7 @@ from kit.backends import Backend
 from kit.compare import evaluate
 from kit.errors import raises_naming
 from kit.problems import draw, in_float64, leaves, map_tensors
+from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
 from masking_fast.backends import cpu
@@ -103,3 +104,15 @@ def test_unknown_names():
         pass
     with raises_naming((ValueError, RuntimeError), "sse9", "portable"), cpu.instruction_set("sse9"):
         pass
+
+
+def test_checkpointing_does_not_hand_one_back_end_what_another_saved(monkeypatch):
+    def other_layout(call, forward=cpu.elbo_forward):
+        loss, saved = forward(call)
+        return loss, saved.flip(0)
+
+    logits, expected = PROBLEM["logits"].clone().requires_grad_(), gradient()
+    loss = checkpoint(lambda z: mf.masking_loss(**PROBLEM | {"logits": z}), logits, use_reentrant=False)
+    monkeypatch.setattr(cpu, "elbo_forward", other_layout)
+    loss.backward()
+    assert torch.equal(logits.grad, expected)

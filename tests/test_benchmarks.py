@@ -1,5 +1,6 @@
 """The benchmarks' own logic, with no timing: the peers do our maths, and the verdicts follow the figures."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -100,3 +101,13 @@ def test_the_sweep_has_a_choice_of_valid_tiles_for_every_length(classes, itemsiz
     tiles = list(tuning.candidates(classes, itemsize))
     assert 2 <= len(tiles) == len(set(tiles)) <= 30
     assert {tile.lanes * tile.height for tile in tiles} <= {128, 256, 512}
+
+
+def test_the_command_for_a_card_starts_and_reports_with_no_kernels_built(tmp_path):
+    program = "import runpy, sys; sys.modules['masking_fast'] = None; "
+    program += "runpy.run_module('benchmarks.card.stage', run_name='__main__')"
+    for job in ("describe", "report"):
+        subprocess.run(
+            [sys.executable, "-c", program, job, tmp_path, "cpu"], cwd=Path(__file__).parents[1], check=True
+        )
+    assert "not measured" in (tmp_path / "results.md").read_text(encoding="utf-8")

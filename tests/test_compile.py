@@ -8,6 +8,7 @@ from kit.problems import LOSS_FEATURES, draw, for_product
 from kit.training import assert_learned_the_same, noisy_batch, step, true_transition
 
 import masking_fast as mf
+from masking_fast import checks
 
 MASK = mf.Mask.tridiagonal(10)
 TRUTH = true_transition(MASK)
@@ -144,3 +145,14 @@ def test_the_compiled_module_follows_eval_mode():
             step(function.train(training), *batch), step(expected.train(training), *batch)
         )
     assert_learned_the_same(actual, expected)
+
+
+def test_the_index_goes_to_another_device_once():
+    mask, support = mf.Mask.tridiagonal(10), mf.Mask.full(10)
+    function, _ = compiled(lambda like: checks.support_of(mask, support, like.device))
+    function(like := torch.zeros(1, device="meta"))
+    with torch.profiler.profile() as seen:
+        layout, allowed = function(like)
+    assert layout.packed.is_meta
+    assert allowed.is_meta
+    assert not {"aten::_to_copy", "aten::searchsorted"} & {event.name for event in seen.events()}

@@ -1,12 +1,17 @@
-"""The examples in the API page run as they stand."""
+"""The examples in the docs run as they stand."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-MODULE_EXAMPLE, MASK_EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, flags=re.DOTALL)
+
+def examples(page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL)
+
+
+MODULE_EXAMPLE, MASK_EXAMPLE = examples("api.md")
 
 
 def run(example):
@@ -17,6 +22,12 @@ def run(example):
 
 def test_the_module_example_learns_from_its_batch():
     assert run(MODULE_EXAMPLE)["criterion"].counts[-1] == pytest.approx(64)
+
+
+def test_the_example_of_many_classes_learns_and_predicts():
+    names = run(examples("many-classes.md")[0])
+    assert names["head"].counts[-1] == pytest.approx(256)
+    assert names["classes"].shape == (256, 5)
 
 
 def test_the_mask_example_allows_one_way_flips():

@@ -184,3 +184,9 @@ def test_a_bad_batch_raises_and_leaves_no_trace(trained):
         with raises_naming(ValueError, "logits", "9", "10"):
             call(logits[:, :9], target)
     assert_same_bits(snapshot(trained), before)
+
+
+def test_class_weights_follow_the_logits_to_their_device_and_stay():
+    criterion = mf.MaskingLoss(mf.Mask.tridiagonal(10), weight=torch.ones(10))
+    criterion(torch.zeros(2, 10, device="meta"), torch.zeros(2, dtype=torch.int64, device="meta"))
+    assert criterion.weight.is_meta

@@ -46,7 +46,9 @@ def test_numbers_for_classes_and_ancestors():
 
 
 def test_branches_that_share_a_name_and_classes_with_no_ancestor_stay_apart():
-    assert Mask.from_taxonomy([["toys", "other"], ["food", "other"], [], []]) == Mask.identity(4)
+    assert Mask.from_taxonomy(
+        [["toys", "other"], ["food", "other"], [], [], ["toys", "other"]]
+    ) == Mask.from_groups([0, 1, 2, 3, 0])
 
 
 @pytest.mark.parametrize(
@@ -58,6 +60,8 @@ def test_branches_that_share_a_name_and_classes_with_no_ancestor_stay_apart():
         ({"taxonomy": [["a"]], "classes": 2}, ["taxonomy", "1", "2"]),
         ({"taxonomy": {5: 1, 7: 1}}, ["leaves", "pass classes"]),
         ({"taxonomy": "tree.csv"}, ["taxonomy", "str"]),
+        ({"taxonomy": list(PARENTS.items())[1:3]}, ["share an ancestor"]),
+        ({"taxonomy": {"feline": ["cat", "lynx"], "canine": ["wolf"]}}, ["children to parents"]),
         ({"taxonomy": {}}, ["taxonomy", "no classes"]),
         ({"taxonomy": PATHS, "depth": 0}, ["depth", "0"]),
         ({"taxonomy": [["root"]] * 20_000}, ["400,000,000", "limit"]),

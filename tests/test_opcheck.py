@@ -9,7 +9,7 @@ from masking_fast.backends.jobs import JOBS, Elbo, Head, Product, Sigmoid, Struc
 from masking_fast.dispatch import flatten
 
 MASK, SUPPORT = mf.Mask.tridiagonal(6), mf.Mask.full(6)
-OPS = torch.ops.masking_fast
+OPS, CPU = torch.ops.masking_fast, torch.device("cpu")
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -75,7 +75,8 @@ def test_checks_and_snapshot():
     for operator, arguments in (
         (OPS.check_labels, (torch.tensor([0, -100, 5]), 6, -100)),
         (OPS.check_leak, (torch.tensor(0.1),)),
-        (OPS.allowed_cells, (MASK.layout().packed, SUPPORT.layout().packed, 6, MASK.nnz, SUPPORT.nnz)),
+        (OPS.allowed_cells, (MASK.layout().packed, SUPPORT.layout().packed, 6, MASK.nnz, SUPPORT.nnz, CPU)),
+        (OPS.copy_on_device, (MASK.layout().packed, CPU)),
         (OPS.snapshot, (criterion._handle, torch.zeros(2, 6), MASK.nnz)),
     ):
         assert set(opcheck(operator.default, arguments).values()) == {"SUCCESS"}

@@ -43,7 +43,7 @@ def scaled(loss, rank):
 
 
 def train_sharded(module, rank, counts):
-    optimiser, seen = torch.optim.SGD(module.parameters(), 0.01, momentum=0.9), []
+    optimiser, seen = torch.optim.SGD(module.parameters(), 0.01, momentum=0.9, foreach=True), []
     for seed in range(2):
         features, target = (part.split(counts)[rank] for part in batch(module.mask.num_classes, seed))
         features = features.clone().requires_grad_()
@@ -79,7 +79,9 @@ def train_alone(mask, options, start, counts):
 
 
 def numbers_exchanged(mesh, classes):
-    module = mf.ShardedLinearMaskingLoss(WIDTH, mf.Mask.tridiagonal(classes), mesh)
+    module = mf.ShardedLinearMaskingLoss(
+        WIDTH, mf.Mask.tridiagonal(classes) | mf.Mask.column(classes, [19]), mesh
+    )
     features, target = batch(10, 0)
     with torch.profiler.profile(record_shapes=True) as seen:
         module(features.requires_grad_(), target).backward()
@@ -105,7 +107,7 @@ def run_rank(rank, world, folder):
     dcp.load(state := module.state_dict(), checkpoint_id=folder / "checkpoint")
     module.load_state_dict(state)
     results["reopened"] = module.to_linear().state_dict(), learned(module)
-    results["exchanged"] = [numbers_exchanged(mesh, classes) for classes in (10, 10_000)]
+    results["exchanged"] = [numbers_exchanged(mesh, classes) for classes in (20, 10_000)]
     features, target = batch(13, rank)
     with torch.autocast("cpu"):
         results["autocast"] = [module(features, target).detach()]

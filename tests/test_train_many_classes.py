@@ -56,6 +56,12 @@ TAXONOMIES = {
         "# v2\nanimal\nanimal > bird > Owl\n"
         + PATHS.replace('"', "").replace(",", " > ").replace(" >  ", ", ")
     ).encode(),
+    "indexed": (
+        ",a,b,c,d\n" + "".join(f"{n},{line}\n" for n, line in enumerate(PATHS.splitlines()))
+    ).encode(),
+    "with ids": "".join(f"10{n} - {line}\n" for n, line in enumerate(PATHS.splitlines())).encode(),
+    "by id": b"id;name;parent\n1;Cat;5\n2;Lynx;5\n3;Wolf;6\n4;Carp, common;8\n"
+    b"5;feline;7\n6;canine;7\n7;mammal;\n8;fish;\n",
     "pairs": ("class\tparent\n" + "".join(f"{child}\t{parent}\n" for child, parent in PAIRS)).encode(),
     "swapped": (
         "Title\nParent,Name\n\n" + "".join(f'{parent},"{child}"\n' for child, parent in PAIRS)
@@ -96,14 +102,28 @@ def test_defaults_learn_from_features_of_any_size_in_either_format(tmp_path, sca
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors"])
-def test_features_are_mapped_and_a_sample_of_them_copies_none(tmp_path, suffix):
+def test_features_are_mapped_read_only_and_a_sample_of_them_copies_none(tmp_path, suffix):
     dataset = read_dataset(str(write_features(tmp_path, suffix)), train_limit=50)
     with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if str(tmp_path / f"train{suffix}") in line]
+        spans = [
+            line.split()[0].split("-")
+            for line in maps
+            if " r--" in line and str(tmp_path / f"train{suffix}") in line
+        ]
     features = dataset.train.images
-    assert any(int(low, 16) <= features.table.data_ptr() < int(high, 16) for low, high in spans)
+    assert any(int(low, 16) <= features.table.ctypes.data < int(high, 16) for low, high in spans)
     rows = [int(name.removeprefix("train/")) for name in dataset.train.names]
     np.testing.assert_array_equal(features[:], arrays("train")[0][rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_features_of_other_precisions(tmp_path, dtype):
+    features, labels = map(torch.tensor, arrays("train"))
+    save_file(
+        {"Features": features.to(dtype), "labels": labels},
+        write_features(tmp_path, ".safetensors") / "train.safetensors",
+    )
+    np.testing.assert_array_equal(read_dataset(str(tmp_path)).train.images[:], features.to(dtype).float())
 
 
 @pytest.mark.parametrize("method", ["masking", "noisy"])
@@ -209,8 +229,10 @@ def test_a_taxonomy_as_people_save_it(tmp_path, form):
     [
         (PATHS.replace("Wolf", "Fox"), ["lacks 1", "'Wolf'"]),
         (PATHS + "plant,Cat\n", ["line 5", "cat", "line 1"]),
-        ("".join(f"{parent};{child}\n" for child, parent in PAIRS), ["header class,parent"]),
+        ("".join(f"{parent};{child}\n" for child, parent in PAIRS), ["class,parent"]),
         ("class;parent\n" + "".join(f"{name};a\n" for name in CLASSES) + "a;b\nb;a\n", ["cycle"]),
+        (PATHS.replace("animal,mammal,canine", ",,canine"), ["line 3", "every ancestor"]),
+        ("".join(f"sku{n};{name}\n" for n, name in enumerate(CLASSES)), ["share an ancestor"]),
         ("Cat\nLynx\n", ["lacks 4"]),
     ],
 )
@@ -218,6 +240,17 @@ def test_a_taxonomy_that_cannot_serve(tmp_path, text, words):
     (file := tmp_path / "taxonomy.csv").write_text(text)
     with raises_naming(InputError, "taxonomy.csv", *words):
         read_taxonomy(file, CLASSES, 1)
+
+
+def test_numbered_groups_are_not_taken_for_numbered_classes(tmp_path):
+    file, classes, rows = tmp_path / "groups.csv", list("0123"), "0,1\n1,0\n2,0\n3,1\n"
+    file.write_text(f"class,group\n{rows}")
+    assert read_taxonomy(file, classes, 1) == Mask.from_groups([1, 0, 0, 1], classes)
+    with raises_naming(InputError, "depth of 2"):
+        read_taxonomy(file, classes, 2)
+    file.write_text(f"class,parent\n{rows}")
+    with raises_naming(InputError, "line 2", "class,group"):
+        read_taxonomy(file, classes, 1)
 
 
 def with_row(array, value):

@@ -19,11 +19,12 @@ SANITIZED = ["tests/conformance/test_gpu_plans.py", "tests/conformance/test_feat
 REHEARSED = "test_rows_split_over_blocks and mean and float32"
 # The stages of a phase run side by side, and must end by this share of the time. Timings run alone.
 PHASES = [
-    (0.15, ["build"]),
-    (0.55, ["test", "memcheck", "racecheck", "compile-tiles", "compile-peers"]),
+    (0.4, ["build"]),
+    (0.6, ["test", "memcheck", "racecheck", "compile-tiles", "compile-peers"]),
     (0.72, ["tune"]),
     (1.0, ["time"]),
 ]
+GRACE = 8  # seconds
 STAGES = [stage for _, stages in PHASES for stage in stages]
 
 
@@ -37,9 +38,11 @@ class Plan:
 
     def command(self, stage):
         """The command of a stage, and the variables to set for it."""
-        only = (
-            ["--backend=triton", "-k", REHEARSED] if self.rehearse else ["--backend=triton", "--backend=cuda"]
-        )
+        only = ["--backend=triton"]
+        if self.rehearse:
+            only += ["-k", REHEARSED]
+        elif any(ROOT.glob("masking_fast/_cuda.*")):
+            only += ["--backend=cuda"]
         if stage == "build":
             own = "90" if self.rehearse else record.read(self.folder, "machine")[0]["capability"]
             where = [f"--build-lib={ROOT}/build/rehearsal"] if self.rehearse else ["--inplace"]
@@ -82,6 +85,9 @@ def wait(process, seconds):
     try:
         return "FAILED" if process.wait(seconds) else "passed"
     except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGINT)  # pytest then prints the failures so far.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE)
         return "out of time"
     finally:
         with suppress(ProcessLookupError):
@@ -101,6 +107,7 @@ def main():
     if (plan.folder / record.NAME).exists():
         parser.error(f"{args.out} holds the results of another run; remove it, or name another with --out")
     plan.folder.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would pass on "ignore".
     os.environ["TRITON_INTERPRET"] = str(int(args.rehearse))
     if subprocess.run(plan.job("describe"), cwd=ROOT).returncode:
         sys.exit(1)

@@ -32,13 +32,14 @@ FULL = [
     head(4096, 300_000, 48, "bfloat16"),
     head(8192, 100_000, 128, "bfloat16"),
     head(8192, 100_000, 128, "bfloat16", op="head-none"),
-    head(8192, 128_256, 4096, "bfloat16"),
-    head(1024, 1_000_000, 512, "bfloat16"),
+    head(32_768, 32_000, 4096, "bfloat16"),
+    head(1024, 1_000_000, 128, "bfloat16"),
     Case(1024, 1000, "bfloat16"),
     Case(1024, 21_841, "bfloat16"),
     Case(16_384, 10_000, "bfloat16", mask="groups"),
     Case(16_384, 10_000, "bfloat16", mask="column"),
     *(Case(8192, 1000, "bfloat16", op=op) for op in OTHER_OPS),
+    Case(1024, 128_256, "bfloat16", op="smoothing"),
 ]
 REHEARSAL = [
     Case(32, 14),

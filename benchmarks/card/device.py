@@ -14,10 +14,12 @@ from importlib.metadata import packages_distributions, version
 
 import torch
 
+from benchmarks.card import record
+
 TURNS, SECONDS_PER_TURN = 5, 0.015
 
 
-def describe(device):
+def describe(folder, device):
     installed = packages_distributions()
     packages = [name for name in ("torch", "triton", "liger_kernel") if name in installed]
     facts = {"card": "none: a rehearsal on the CPU, whose times mean nothing"}
@@ -34,7 +36,8 @@ def describe(device):
             "cuda": torch.version.cuda,
         }
     versions = {name: version(installed[name][0]) for name in packages}
-    return facts | {"python": platform.python_version(), **versions, "date": date.today().isoformat()}
+    today = date.today().isoformat()
+    record.append(folder, "machine", **facts, python=platform.python_version(), **versions, date=today)
 
 
 def replayed(step, device, repeats=10):
@@ -75,6 +78,16 @@ def _time(run, rounds, device):
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1000 / rounds
+
+
+def peak_bytes(step, device):
+    """What a step allocates at most, its results included. A rehearsal cannot tell."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def workers(device, bytes_each):

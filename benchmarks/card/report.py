@@ -13,7 +13,7 @@ from benchmarks.cases import (
     UNFUSED,
     Case,
 )
-from benchmarks.report import CASE_COLUMNS, describe, speed_table, table, verdict_line
+from benchmarks.report import CASE_COLUMNS, describe, head_memory_table, speed_table, table, verdict_line
 from benchmarks.results import Row
 from benchmarks.targets import Verdict, against_unfused, bounded, inverse, ratios
 
@@ -35,8 +35,8 @@ time over ours, so above 1 ours is faster. "eager" and "compiled" are the same m
 BANDWIDTH_LEGEND = "Two reads of the logits and one write, beside a copy of them in the same run."
 
 
-def rows(folder, replay):
-    found = [facts for facts in record.read(folder, "speed") if facts["replay"] == replay]
+def rows(folder, kind, replay=False):
+    found = [facts for facts in record.read(folder, kind) if facts.get("replay", False) == replay]
     return [Row(Case(**facts["case"]), facts["figures"], facts["nnz"], facts["gathered"]) for facts in found]
 
 
@@ -86,7 +86,7 @@ def markdown(folder):
     (machine,) = record.read(folder, "machine")
     stages = [[s["name"], s["outcome"], f"{s['seconds']:.0f}"] for s in record.read(folder, "stage")]
     skipped = [f"- {facts['case']}: {facts['reason']}" for facts in record.read(folder, "skipped")]
-    eager, replayed = rows(folder, False), rows(folder, True)
+    eager, replayed, memory = rows(folder, "speed"), rows(folder, "speed", True), rows(folder, "memory")
     verdicts = judge(eager, replayed) if "capability" in machine else judge([], [])  # A rehearsal meets none.
     parts = [
         "# Results on a card",
@@ -95,13 +95,14 @@ def markdown(folder):
         *["## Speed", LEGEND, speed_table(eager, PEERS)],
         *["## Under graph replay", speed_table(replayed, PEERS)],
         *["## Bandwidth", BANDWIDTH_LEGEND, bandwidth_table(eager)],
+        *(["## Peak memory of a head, MiB", head_memory_table(memory)] if memory else []),
         *(["## Not timed", "\n".join(skipped)] if skipped else []),
         *["## Targets", "\n".join(map(verdict_line, verdicts))],
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def write(folder):
+def write(folder, device):
     text = markdown(folder)
     (folder / "results.md").write_text(text, encoding="utf-8")
     print(f"\n{text}")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import masking_fast as mf
 from benchmarks import contestants
 from benchmarks.card import cases, record
-from benchmarks.card.device import compile_ahead, seconds, workers
+from benchmarks.card.device import compile_ahead, peak_bytes, seconds, workers
 from benchmarks.inputs import SMOOTHING, Inputs
 from masking_fast import backends
 
@@ -59,6 +59,9 @@ def warm(folder, device):
 
 def time_case(case, folder, device):
     steps, sizes = prepare(case, device)
+    if case.width:
+        peaks = {name: peak_bytes(steps[name], device) for name in (cases.OURS, cases.CROSS_ENTROPY)}
+        record.append(folder, "memory", case=asdict(case), figures=peaks, **sizes)
     for replay in [False, True] if case.logits <= cases.SMALL else [False]:
         if replay:
             steps.pop(cases.LIGER, None)  # It waits for the card, which no graph can.

@@ -1,22 +1,24 @@
 """Runs one job in a process of its own: `python -m benchmarks.card.stage JOB FOLDER DEVICE`."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import torch
 
-from benchmarks.card import record, report, speed, tuning
-from benchmarks.card.device import describe
-
+# Each one's module and function. Only that module is loaded, since the first job runs before the build.
 JOBS = {
-    "describe": lambda folder, device: record.append(folder, "machine", **describe(device)),
-    "compile-peers": speed.warm,
-    "compile-tiles": tuning.warm,
-    "tune": tuning.run,
-    "time": speed.run,
-    "report": lambda folder, device: report.write(folder),
+    "describe": ("device", "describe"),
+    "compile-peers": ("speed", "warm"),
+    "compile-tiles": ("tuning", "warm"),
+    "tune": ("tuning", "run"),
+    "time": ("speed", "run"),
+    "report": ("report", "write"),
 }
 
 if __name__ == "__main__":
     job, folder, device = sys.argv[1:]
-    sys.exit(JOBS[job](Path(folder), torch.device(device)))
+    module, function = JOBS[job]
+    sys.exit(
+        getattr(import_module(f"benchmarks.card.{module}"), function)(Path(folder), torch.device(device))
+    )

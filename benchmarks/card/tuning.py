@@ -10,7 +10,7 @@ from benchmarks.card.device import compile_ahead, seconds, workers
 from benchmarks.card.speed import available_backends
 from benchmarks.cases import Case
 from benchmarks.inputs import ALPHA, BETA, LEAK, Inputs
-from masking_fast.backends import KERNELS
+from masking_fast.backends import GPU_NAMES, KERNELS
 from masking_fast.backends.gpu import table
 from masking_fast.backends.gpu.passes import Passes, card_of
 from masking_fast.backends.gpu.table import Entry, Tile
@@ -90,12 +90,15 @@ def best_entries(longest, call, folder, device):
 
 
 def run(folder, device):
-    """The package's own table changes only on a card, and only once the sweep is whole."""
+    """The package's table changes only after a sweep of both back ends on a card, if no test failed."""
     on_card, tuned = device.type == "cuda", []
     others = [entry for entry in table.read() if entry.card != card_of(device)]
     for itemsize, (longest, classes) in product(DTYPES, list(LENGTHS.items())[: None if on_card else 1]):
         rows = min(LOGITS // classes, MOST_ROWS) if on_card else 5
         tuned += best_entries(longest, make_call(rows, classes, itemsize, device), folder, device)
         table.write(others + tuned, folder / table.PATH.name)
-    if on_card:
+    failed = any(
+        stage["outcome"] == "FAILED" for stage in record.read(folder, "stage") if stage["name"] == "test"
+    )
+    if on_card and not failed and available_backends() == list(GPU_NAMES):
         table.write(others + tuned, table.PATH)

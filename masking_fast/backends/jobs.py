@@ -16,6 +16,7 @@ from torch import Tensor
 from masking_fast.layout import Layout
 
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}
+CHANGED_BY_HOOKS = "a tensor saved for backward has changed its dtype or shape; check saved-tensor hooks"
 
 
 class Elbo(NamedTuple):
@@ -114,6 +115,4 @@ JOBS: dict[type, tuple[str, int]] = {
 
 def check_saved(saved: Tensor, size: int, dtype: torch.dtype = torch.float32) -> None:
     if saved.dtype != dtype or saved.numel() != size or not saved.is_contiguous():
-        raise RuntimeError(
-            "a tensor saved for backward has changed its dtype or shape; check saved-tensor hooks"
-        )
+        raise RuntimeError(CHANGED_BY_HOOKS)

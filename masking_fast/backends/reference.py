@@ -1,6 +1,7 @@
 """The maths in plain PyTorch: the specification of every kernel. Any device, float64, any derivative."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,14 @@ from torch import Tensor
 
 from masking_fast.backends.jobs import REDUCTIONS, Elbo, Head, Product, Sigmoid, Structure
 from masking_fast.layout import Layout
+
+
+class Sources(NamedTuple):
+    """One item for each source of each row's label: the row, the cell, and the log-softmax there."""
+
+    row: Tensor
+    cell: Tensor
+    log_p: Tensor
 
 
 def sigmoid(call: Sigmoid) -> Tensor:
@@ -27,22 +36,26 @@ def product(call: Product) -> Tensor:
     return _all_labels(log_p, log_transition(call.theta.to(log_p.dtype), call.layout), call.leak, call.layout)
 
 
-def elbo(call: Elbo, at_sources: Tensor | None = None) -> Tensor:
+def elbo(call: Elbo, sources: Sources | None = None) -> Tensor:
     """-sum_j w_j t_j ln P(j | x) + m * structure_weight * K(s) for each row, reduced.
 
-    For hard targets, `at_sources` may stand for the logits: the log-softmax at `column_cells`' true classes.
+    For hard targets, `sources` may stand for the logits.
     """
-    layout, logits = call.layout, widen(call.logits) if at_sources is None else at_sources
+    layout, logits = call.layout, widen(call.logits) if sources is None else sources.log_p
     weight = logits.new_ones(layout.classes) if call.weight is None else call.weight
     live, label = live_labels(call.target, call.ignore_index)
     theta = call.theta.to(logits.dtype)
     log_s = log_transition(theta.where(live[:, None], 0) if theta.dim() == 2 else theta, layout)
-    log_p = logits.where(live[:, None], 0).log_softmax(1) if at_sources is None else at_sources
+    log_p = logits.where(live[:, None], 0).log_softmax(1) if sources is None else logits
 
     if label is not None and call.smoothing == 0:
-        source, log_column = _columns(label, log_s, layout)
-        picked = log_p.gather(1, source) if at_sources is None else at_sources
-        log_likelihood = _add_leak(_logsumexp(picked + log_column), call.leak, layout)
+        if sources is None:
+            source, log_column = _columns(label, log_s, layout)
+            log_emitted = _logsumexp(log_p.gather(1, source) + log_column)
+        else:
+            shift, total = _grouped_sums(log_p + log_s[sources.cell], sources.row, len(label))
+            log_emitted = shift + _log(total)
+        log_likelihood = _add_leak(log_emitted, call.leak, layout)
         loss = -_weighted(weight.index_select(0, label), log_likelihood)
     else:
         given = call.target.to(logits.dtype) if label is None else _one_hot(label, logits)

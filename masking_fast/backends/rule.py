@@ -56,11 +56,16 @@ def start(layout: Layout, allowed: Tensor | None, given: Transition | None, lear
 @torch.no_grad()
 def evidence(call: Elbo) -> Tensor:
     """`[nnz + TOTALS]`: what a batch says. Soft targets share a sample out among their labels."""
-    cells, p = call.layout.cells(), reference.widen(call.logits).softmax(1)
-    label, largest = reference.live_labels(call.target, call.ignore_index)[1], p.amax(1, keepdim=True)
+    cells, log_p = call.layout.cells(), reference.widen(call.logits).log_softmax(1)
+    p, label = log_p.exp(), reference.live_labels(call.target, call.ignore_index)[1]
+    largest = p.amax(1, keepdim=True)
     if label is not None:
-        source = cells.row_of[reference.column_cells(label, call.layout)[0]].long()
-        return hard_evidence(call, p.gather(1, source), largest)
+        cell, present = reference.column_cells(label, call.layout)
+        row = torch.arange(len(p), device=p.device)[:, None].expand_as(cell)
+        picked = log_p.gather(1, cells.row_of[cell].long()).where(present, -torch.inf)
+        return hard_evidence(
+            call, reference.Sources(row.flatten(), cell.flatten(), picked.flatten()), largest
+        )
     live, given = largest.isfinite(), call.target.to(p.dtype).clamp(min=0)
     p, given = p.where(live, 0), (given / given.sum(1, keepdim=True)).nan_to_num(0, 0, 0) * live
     s = reference.log_transition(call.theta.to(p.dtype), call.layout).exp()
@@ -70,17 +75,14 @@ def evidence(call: Elbo) -> Tensor:
 
 
 @torch.no_grad()
-def hard_evidence(call: Elbo, at_sources: Tensor, largest: Tensor) -> Tensor:
-    """From each row's probabilities at the true classes of `reference.column_cells`, and its largest."""
-    live, label = reference.live_labels(call.target, call.ignore_index)
-    cell, present = reference.column_cells(label, call.layout)  # type: ignore[arg-type]
-    live = live[:, None] & largest.isfinite()
-    p = at_sources.where(live & present, 0)
+def hard_evidence(call: Elbo, sources: reference.Sources, largest: Tensor) -> Tensor:
+    """`largest` is `[B, 1]`: each row's largest probability."""
+    live = reference.live_labels(call.target, call.ignore_index)[0][:, None] & largest.isfinite()
+    p = sources.log_p.exp().where(live[sources.row, 0], 0)
     s = reference.log_transition(call.theta.to(p.dtype), call.layout).exp()
-    votes = torch.zeros_like(s).index_add(0, cell.flatten(), (p**SHARPNESS).flatten())
-    return _with_totals(
-        call, votes, live.to(p.dtype), (p * s[cell]).sum(1, keepdim=True), largest.where(live, 0)
-    )
+    votes = torch.zeros_like(s).index_add(0, sources.cell, p**SHARPNESS)
+    emitted = p.new_zeros(len(live)).index_add(0, sources.row, p * s[sources.cell])[:, None]
+    return _with_totals(call, votes, live.to(p.dtype), emitted, largest.where(live, 0))
 
 
 def _with_totals(call: Elbo, votes: Tensor, given: Tensor, emitted: Tensor, largest: Tensor) -> Tensor:

@@ -74,6 +74,8 @@ def _summary(experiment: Experiment) -> list[str]:
         f"{settings.method} with {recipe.model} {size} on {where} in {recipe.precision}, "
         f"{recipe.step_size} {samples} a step, learning rate {recipe.learning_rate:g}",
     ]
+    if experiment.method.uses_mask and (mask := experiment.task.mask) is not None:
+        lines.append(f"the mask allows {mask.nnz - mask.num_classes:,} flips")
     causes = [settings.labels, settings.noise and f"{settings.noise} noise"]
     if cause := " and ".join(filter(None, causes)):
         lines.append(f"{cause} changed {experiment.labels_changed():.1%} of the labels trained on")

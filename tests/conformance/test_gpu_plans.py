@@ -76,6 +76,11 @@ def test_a_support_in_parts_of_several_tiles_with_a_wide_row_and_a_long_column(d
     )
 
 
+def test_the_wide_blocks_of_long_dense_rows(draw, monkeypatch):
+    monkeypatch.setattr(plans, "LONG_DENSE_ROW", 100)
+    check(mf.masking_loss, draw(long_and_short_columns(1100), 2, label_smoothing=0.1, **LEAKY))
+
+
 @pytest.mark.repeatable
 @pytest.mark.parametrize(("classes", "batch"), [(6, 11), (90, 4)])
 def test_deterministic_mode_is_right_and_repeats(draw, use_tile, classes, batch):

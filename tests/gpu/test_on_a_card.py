@@ -82,7 +82,7 @@ def test_a_graph_learns_from_each_replay():
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_compiled_loss_learns_once_a_step(mode):
     torch.compiler.reset()
-    data, criterion = batches(5), mf.MaskingLoss(MASK).cuda()
+    data, criterion = batches(5), mf.MaskingLoss(mf.Mask.tridiagonal(MASK.num_classes)).cuda()
     compiled = torch.compile(criterion, fullgraph=True, mode=mode)
     for logits, target in data:
         step(compiled, logits, target)

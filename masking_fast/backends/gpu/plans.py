@@ -19,6 +19,7 @@ BUSY_BLOCKS = 1024  # enough to fill a card: with fewer rows than this, long one
 LEAST_STRETCH, MOST_SPLITS = 8192, 64
 FEW_CELLS = 4096  # up to here one block learns by itself, and atomic sums are spread over copies
 ROWS_PER_COPY, ROOM_FOR_COPIES = 256, 2**16
+MOST_THREADS, LONG_DENSE_ROW = 512, 2**15  # from here the scratch allows few blocks, so they are wide
 MOST_SCRATCH = 2**25  # floats; fewer blocks run where each needs much memory of its own
 
 
@@ -130,6 +131,8 @@ def backward(shape: Shape, tile: Tile, ordered: bool) -> BackwardPlan:
         most = _within(MOST_SCRATCH // pitch, 1, BUSY_BLOCKS)
     if planes:
         most = min(most, max(MOST_SCRATCH // (tile.height * planes * shape.classes), BUSY_BLOCKS // 8))
+        if tile.height == 1 and shape.classes >= LONG_DENSE_ROW:
+            tile = tile._replace(lanes=MOST_THREADS)
     grid = _grid(shape, tile, most)
     if shape.per_sample or ordered:
         copies = shape.rows if shape.per_sample else grid.blocks
