@@ -98,7 +98,7 @@ def _cells(file: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[int, str,
         if _NAMES_AN_IMAGE.search(line) and not line.startswith(COMMENT):
             return _plain_cells(lines, start)
         for separator in SEPARATORS:
-            header = [re.sub(r"[\s_-]", "", cell).lower() for cell in _split(line[:1000], separator)]
+            header = [re.sub(r"[\s_-]", "", cell).lower() for cell in split_cells(line[:1000], separator)]
             # Words between spaces name columns only where they must. A title may have the same words.
             plain = separator == " " and not (len(header) == 2 and header[0] in LABEL_HEADERS)
             if {*header} & {*PATH_HEADERS} and {*header} & {*LABEL_HEADERS} and not plain:
@@ -106,7 +106,7 @@ def _cells(file: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[int, str,
     return _plain_cells(lines, 0)
 
 
-def _split(line: str, separator: str) -> list[str]:
+def split_cells(line: str, separator: str) -> list[str]:
     if separator == " ":
         line = line.strip()
     if '"' not in line and separator != " ":
@@ -134,7 +134,7 @@ def _named_cells(
         if line == lines[start][1] or line.startswith(COMMENT):
             continue
         try:
-            cells = _split(line, separator)
+            cells = split_cells(line, separator)
         except csv.Error as error:
             raise line_error(file, number, str(error)) from error
         while len(cells) > len(header) and not cells[-1].strip():

@@ -1,13 +1,13 @@
 """A taxonomy file: each class's path from the root, or a table of children and their parents."""
 
-import csv
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from masking_fast.data.classes import loose_key
 from masking_fast.data.errors import InputError
-from masking_fast.data.tables import MOST_TITLE_LINES, line_error, read_lines
+from masking_fast.data.tables import MOST_TITLE_LINES, line_error, read_lines, split_cells
 from masking_fast.mask import Mask
 
 SEPARATORS = ",;\t>|/"
@@ -45,10 +45,8 @@ def read_taxonomy(file: Path, classes: list[str], depth: int) -> Mask:
 
 
 def _table(lines: list[tuple[int, str]], separator: str) -> Table:
-    def cells(line: str) -> list[str]:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-
-    return [(number, [loose_key(cell.strip()) for cell in cells(line)]) for number, line in lines]
+    key = cache(lambda cell: loose_key(cell.strip()))  # Ancestors come many times.
+    return [(number, [*map(key, split_cells(line, separator))]) for number, line in lines]
 
 
 def _fit(table: Table, classes: set[str]) -> int:
