@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 from rich.progress import Progress
+from sklearn.datasets import load_sample_image
 
 from masking_fast.data import pipeline
 from masking_fast.data.crops import random_part
@@ -84,6 +85,12 @@ def test_a_jpeg_has_pillows_pixels_at_every_reduction(tmp_path, at_least, shape,
     pixels = decode(str(tmp_path / "photo.jpg"), at_least)
     assert pixels.shape == (*shape, 3)
     np.testing.assert_allclose(pixels.astype(int), np.array(expected), atol=2)
+
+
+def test_a_rough_photo_is_nearly_the_exact_one(tmp_path):
+    Image.fromarray(load_sample_image("flower.jpg")).save(tmp_path / "photo.jpg", quality=90)
+    exact, rough = (decode(str(tmp_path / "photo.jpg"), rough=rough).astype(int) for rough in (False, True))
+    assert np.abs(exact - rough).mean() < 1.5
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 300), (300, 2), (90, 90)])

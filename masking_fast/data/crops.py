@@ -24,7 +24,7 @@ def random_part(source: ImageSource, side: int, draws: Sequence[float]) -> np.nd
     """A part of the image, resized. Four numbers in [0, 1) choose its area, aspect, top and left."""
     share = SMALLEST_AREA + (1 - SMALLEST_AREA) * draws[0]
     aspect = WIDEST_ASPECT ** (2 * draws[1] - 1)
-    pixels = decode(source, math.ceil(side / math.sqrt(share)))
+    pixels = decode(source, math.ceil(side / math.sqrt(share)), rough=True)
     height, width = pixels.shape[:2]
     # A part that would not fit shrinks, and keeps its aspect.
     part_height = min(math.sqrt(share * height * width / aspect), height, width / aspect)

@@ -31,8 +31,11 @@ def content(source: ImageSource) -> bytes:
         raise InputError(f"cannot read the image {source}: {cause}") from error
 
 
-def decode(source: ImageSource, at_least: int | None = None) -> np.ndarray:
-    """`[H, W, 3]`. A large JPEG may come reduced to `at_least` pixels a side, which is much faster."""
+def decode(source: ImageSource, at_least: int | None = None, rough: bool = False) -> np.ndarray:
+    """`[H, W, 3]`. A large JPEG may come reduced to `at_least` pixels a side, which is much faster.
+
+    With `rough`, a JPEG's half-resolution colour may be repeated and not interpolated, which saves a tenth.
+    """
     if isinstance(source, np.ndarray):
         return np.array(_to_rgb(Image.fromarray(source)))
     stored = content(source)
@@ -43,7 +46,9 @@ def decode(source: ImageSource, at_least: int | None = None) -> np.ndarray:
             if _is_plain_jpeg(image):
                 # The same pixels, without Pillow's copies. Pillow alone judges a file with a flaw.
                 with suppress(ValueError):
-                    return simplejpeg.decode_jpeg(stored, min_width=image.width, min_height=image.height)
+                    return simplejpeg.decode_jpeg(
+                        stored, min_width=image.width, min_height=image.height, fastupsample=rough
+                    )
             ImageOps.exif_transpose(image, in_place=True)
             return np.array(_to_rgb(image))
     except UnidentifiedImageError as error:

@@ -24,6 +24,7 @@ from masking_fast.data.images import decode
 
 SMALL_SIDE = 64
 MEMORY_LIMIT = 4 << 30
+CACHED_BYTES = 256 << 10
 MOST_WORKERS = 16
 IMAGES_PER_WORKER = 256  # With fewer, starting the process costs more than it saves.
 MOST_FAULTS = 10  # The search for unreadable images ends at this many.
@@ -116,8 +117,11 @@ def default_workers(processes_here: int) -> int:
 
 
 def _mirror(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    chosen = np.flatnonzero(draws[:, 4])
-    pixels[chosen] = pixels[chosen].take(np.arange(pixels.shape[2])[::-1], axis=2)
+    """In place, a few images at a time: torch flips channels-last bytes fast while they are in cache."""
+    chosen, images = np.flatnonzero(draws[:, 4]), max(1, CACHED_BYTES // pixels[0].nbytes)
+    for start in range(0, len(chosen), images):
+        rows = chosen[start : start + images]
+        pixels[rows] = torch.from_numpy(pixels[rows]).permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1).numpy()
     return pixels
 
 
