@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
 from rich.progress import Progress
+from sklearn.datasets import load_sample_image
 
 from masking_fast.data import pipeline
 from masking_fast.data.crops import random_part

@@ -134,7 +134,7 @@ def default_workers(processes_here: int) -> int:
 
 
 def _mirror(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """In place, a few images at a time: torch's flip of channels-last bytes is fast while they stay in cache."""
+    """In place, a few images at a time: torch flips channels-last bytes fast while they are in cache."""
     chosen, images = np.flatnonzero(draws[:, 4]), max(1, CACHED_BYTES // pixels[0].nbytes)
     for start in range(0, len(chosen), images):
         rows = chosen[start : start + images]
