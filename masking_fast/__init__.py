@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from masking_fast.audit.advice import advise_from_trusted
+    from masking_fast.audit.findings import audit_labels
     from masking_fast.backends import backend
     from masking_fast.functional import (
         linear_masking_loss,
@@ -28,6 +30,8 @@ __all__ = [
     "MaskingLoss",
     "ShardedLinearMaskingLoss",
     "Transition",
+    "advise_from_trusted",
+    "audit_labels",
     "backend",
     "linear_masking_loss",
     "masked_elbo",
@@ -43,6 +47,8 @@ _MODULES = {
     "MaskingLoss": "loss",
     "ShardedLinearMaskingLoss": "sharded",
     "Transition": "transition",
+    "advise_from_trusted": "audit.advice",
+    "audit_labels": "audit.findings",
     "backend": "backends",
 }
 

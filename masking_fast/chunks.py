@@ -1,5 +1,6 @@
 """Scores for very many classes, a chunk of rows at a time: making them, and finding the largest."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,7 +10,7 @@ LEAST_ROWS = 96
 ROWS_PER_CELL = 8  # of the mean row of a support, since a loss pays O(nnz) for each chunk
 # For the CPU and for a card: the logits that hide a chunk's overhead, and the rows that fill a product.
 LEAST_LOGITS, AMPLE_ROWS = (2**21, 2**26), (512, 4096)
-_IN_CACHE, _RUN = 2**19, 64
+_IN_CACHE = 2**19
 
 
 def most_rows(head_weight: Tensor, nnz: int = 0) -> int:
@@ -96,13 +97,14 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> 
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`scores.topk(k, 1)`. They lie in the k runs with the largest maxima, which are quick to find."""
+    """`scores.topk(k, 1)`. Fold a row into a table: they lie in the k columns with the largest maxima."""
     rows, classes = scores.shape
-    runs = classes // _RUN
-    if runs < 4 * k:
+    width = math.isqrt(classes * k)
+    if width < 4 * k:
         return scores.topk(k, 1)
-    best = scores[:, : runs * _RUN].unflatten(1, (runs, _RUN)).amax(2).topk(k, 1, sorted=False).indices
-    within, rest = (torch.arange(*span, device=scores.device) for span in ([_RUN], [runs * _RUN, classes]))
-    candidates = torch.cat([(best[:, :, None] * _RUN + within).flatten(1), rest.expand(rows, -1)], 1)
+    end = classes // width * width
+    best = scores[:, :end].unflatten(1, (-1, width)).amax(1).topk(k, 1, sorted=False).indices
+    down, rest = (torch.arange(*span, device=scores.device) for span in ([0, end, width], [end, classes]))
+    candidates = torch.cat([(best[:, None] + down[:, None]).flatten(1), rest.expand(rows, -1)], 1)
     values, places = scores.gather(1, candidates).topk(k, 1)
     return values, candidates.gather(1, places)

@@ -16,7 +16,7 @@ from masking_fast.train.reproduce.paper import COMPARISONS
 from masking_fast.train.settings import CHOICES, Settings
 
 TRAIN_EXTRA_MODULES = {
-    *("PIL", "accelerate", "charset_normalizer", "matplotlib", "safetensors"),
+    *("PIL", "accelerate", "matplotlib", "safetensors"),
     *("simplejpeg", "sklearn", "timm", "tomlkit", "torchvision"),
 }
 
@@ -62,6 +62,7 @@ _data, _method, _model, _training, _running = (
     partial(_option, panel) for panel in ("Data", "Method", "Model", "Training", "Running")
 )
 RECIPE = "the recipe's"
+MASK_HELP = "a file, or tridiagonal, column, block, identity, full or clothing1m."
 
 # The options that `train` and `reproduce` share.
 TrainLimit = Annotated[int | None, _data("Train on a fixed random sample of this many images.")]
@@ -98,9 +99,7 @@ def train(
     method: Annotated[str, _method(f"One of: {', '.join(method_names())}.")] = Settings.method,
     mask: Annotated[
         str | None,
-        _method(
-            "Possible flips: tridiagonal, column, block, identity, full or clothing1m.", default="the noise's"
-        ),
+        _method(f"Possible flips: {MASK_HELP}", default="the noise's, or learned"),
     ] = None,
     taxonomy: Annotated[
         str | None, _method("Allow flips between the siblings in this file.", metavar="FILE")
@@ -184,6 +183,35 @@ def reproduce(
 
         out = out or Path("runs", f"{experiment}-{budget}")
         run_comparison(experiment, out, budget, seeds, only or [], _settings_in(context))
+
+
+@app.command()
+def audit(
+    logits: Annotated[
+        Path, typer.Option(metavar="FILE", help="[N, C] logits or probabilities: .npy or safetensors.")
+    ],
+    labels: Annotated[
+        Path, typer.Option(metavar="FILE", help="An array of N class numbers, or a table of path,label.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for the findings.")],
+    mask: Annotated[
+        str | None, typer.Option(help=f"Possible flips: {MASK_HELP}", show_default="proposed")
+    ] = None,
+    trained_with: Annotated[
+        str, typer.Option(help="The model's loss: cross-entropy or masking.")
+    ] = "cross-entropy",
+    classes: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="One name a line, in the logits' order.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where the table's images are, for the report.")
+    ] = None,
+) -> None:
+    """From any model's saved outputs: how labels flip, advice on the mask, and the suspect labels."""
+    with _one_line_errors():
+        from masking_fast.audit.command import run_audit
+
+        typer.echo(run_audit(logits, labels, out, mask, trained_with, classes, data))
 
 
 def _settings_in(context: typer.Context) -> dict[str, Any]:

@@ -138,6 +138,11 @@ class Estimator(nn.Module):
                     )
                 buffers[name] = buffer.to(device, torch.float32, copy=buffer.is_inference()).contiguous()
             state = rule.State._make(buffer.detach() for buffer in _parts(buffers))
+        if not rule.is_sound(state):
+            raise ValueError(
+                f"this {type(self).__name__}'s buffers hold no transition, as after to_empty() or a "
+                "from_pretrained() whose file lacks them; call its reset_parameters()"
+            )
         self._vetted = [device, *map(Tensor.data_ptr, state)], state
         return state
 

@@ -4,12 +4,16 @@ import hashlib
 import operator
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from masking_fast.data import mask_files
+from masking_fast.data.files import write_whole
 from masking_fast.layout import Integers, Layout, copy_on_device, on_device, pack
 from masking_fast.neighbours import class_vectors, nearest
 from masking_fast.taxonomy import Taxonomy, ancestors
@@ -144,6 +148,20 @@ class Mask:
             raise ValueError(f"bool_matrix must hold only 0 and 1, got {value:g} at [{row}, {column}]")
         names = _names_for("bool_matrix", len(matrix), classes)
         return cls(pack(true.numpy(), given.numpy(), len(matrix)), names)
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str], classes: Classes | None = None) -> "Mask":
+        """Pairs, groups or a matrix, by class name. `classes` gives their order, which is the logits'."""
+        count, names = (None, None) if classes is None else _read_classes(classes)
+        known = None if count is None else list(names or map(str, range(count)))
+        found, pairs, groups = mask_files.read(Path(path), known)
+        if classes is None:
+            classes = len(found) if found == [*map(str, range(len(found)))] else found
+        return cls.from_pairs(pairs, classes) if groups is None else cls.from_groups(groups, classes)
+
+    def to_file(self, path: str | PathLike[str]) -> None:
+        """Writes pairs. Each class is first paired with itself, which keeps the order of the classes."""
+        write_whole(Path(path), mask_files.pairs(self.indices(), self._names or range(self.num_classes)))
 
     @property
     def num_classes(self) -> int:

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.datasets import load_sample_image
 from rich.progress import Progress
 from sklearn.datasets import load_sample_image
 

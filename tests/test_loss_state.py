@@ -33,6 +33,17 @@ def test_a_buffer_of_another_size_never_reaches_a_kernel():
         step(criterion, LOGITS, TARGET)
 
 
+@pytest.mark.parametrize("garbage", [0.0, 1.0, float("nan")])
+def test_buffers_that_nobody_filled_are_named(garbage):
+    criterion = mf.MaskingLoss(MASK).to_empty(device="cpu")
+    for buffer in criterion.buffers():
+        buffer.fill_(garbage)
+    with pytest.raises(ValueError, match="reset_parameters"):
+        criterion(LOGITS, TARGET)
+    criterion.reset_parameters()
+    assert criterion(LOGITS, TARGET) == mf.MaskingLoss(MASK)(LOGITS, TARGET)
+
+
 def test_a_hook_that_does_not_restore_the_dtype_is_named():
     logits = LOGITS.clone().requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(

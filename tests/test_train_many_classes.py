@@ -111,7 +111,7 @@ def test_features_are_mapped_read_only_and_a_sample_of_them_copies_none(tmp_path
             if " r--" in line and str(tmp_path / f"train{suffix}") in line
         ]
     features = dataset.train.images
-    assert any(int(low, 16) <= features.table.ctypes.data < int(high, 16) for low, high in spans)
+    assert any(int(low, 16) <= features.table.stored.ctypes.data < int(high, 16) for low, high in spans)
     rows = [int(name.removeprefix("train/")) for name in dataset.train.names]
     np.testing.assert_array_equal(features[:], arrays("train")[0][rows])
 
@@ -211,7 +211,7 @@ def test_clothing1m_s_layout_with_20_000_classes_and_a_taxonomy(tmp_path, monkey
     assert metrics_of(run)["fused_head"]
     assert len(rows_of(run / "transition.csv")) == 100_000
     (tmp_path / "tree.txt").write_text("\n".join(files["tree.txt"]).replace("shelf 1 ", "shelf 0 "))
-    assert "another taxonomy" in error_of(command(*arguments))
+    assert "another mask or taxonomy" in error_of(command(*arguments))
     assert "limit" in error_of(
         command("train", tmp_path, "--out", tmp_path / "dense", "--method", "masking-gan")
     )

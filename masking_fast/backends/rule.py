@@ -53,6 +53,20 @@ def start(layout: Layout, allowed: Tensor | None, given: Transition | None, lear
     return State(counts, prior, least_tilt, prior_leak, prior.clone(), prior_leak.clone())
 
 
+def is_sound(state: State) -> bool:
+    """False for memory that nobody has filled. It waits for a card, so it is not asked during a capture."""
+    prior = state.prior
+    if (
+        prior.is_meta
+        or torch._subclasses.fake_tensor.is_fake(prior)
+        or (prior.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return True
+    rows_sum_to_one = (prior.sum() / len(state.least_tilt) - 1).abs() < 0.02
+    in_range = [((part >= 0) & (part < torch.inf)).all() for part in state]
+    return bool(torch.stack([rows_sum_to_one, state.leak <= 1, state.odds.sum() > 0, *in_range]).all())
+
+
 @torch.no_grad()
 def evidence(call: Elbo) -> Tensor:
     """`[nnz + TOTALS]`: what a batch says. Soft targets share a sample out among their labels."""

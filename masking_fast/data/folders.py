@@ -7,8 +7,7 @@ from pathlib import Path
 
 from masking_fast.data.classes import in_order
 from masking_fast.data.errors import InputError
-from masking_fast.data.images import IMAGE_SUFFIXES
-from masking_fast.data.tables import Rows
+from masking_fast.data.tables import IMAGE_SUFFIXES, Rows
 
 SYSTEM_NAMES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 

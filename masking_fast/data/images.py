@@ -13,12 +13,6 @@ from masking_fast.data.errors import InputError
 ImageSource = str | np.ndarray
 """The path of an image file, or uint8 pixels."""
 
-# HEIC is listed though Pillow cannot read it, so that such photos are reported, not left out.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"),
-)
-
 
 def content(source: ImageSource) -> bytes:
     """The image as it is stored."""
@@ -29,6 +23,14 @@ def content(source: ImageSource) -> bytes:
     except (OSError, ValueError) as error:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error
         raise InputError(f"cannot read the image {source}: {cause}") from error
+
+
+def thumbnail(source: ImageSource, side: int = 160) -> bytes:
+    """A JPEG that fits in a square."""
+    image, stored = Image.fromarray(decode(source, at_least=side)), io.BytesIO()
+    image.thumbnail((side, side))
+    image.save(stored, "JPEG", quality=85)
+    return stored.getvalue()
 
 
 def decode(source: ImageSource, at_least: int | None = None, rough: bool = False) -> np.ndarray:

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 from masking_fast.data import clothing1m
+from masking_fast.data.arrays import SUFFIXES
 from masking_fast.data.classes import number_labels, read_classes, shared_classes
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
-from masking_fast.data.features import SUFFIXES, read_features
+from masking_fast.data.features import read_features
 from masking_fast.data.folders import entries, folder_classes, read_class_folders, subfolders
 from masking_fast.data.paths import locate
 from masking_fast.data.tables import Rows, read_table

@@ -1,6 +1,7 @@
 """The masks that the command knows by name."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from masking_fast.data import clothing1m
 from masking_fast.data.cifar100 import SUPERCLASS_OF
@@ -9,6 +10,17 @@ from masking_fast.mask import Mask
 
 COLUMNS = [3, 5]  # CIFAR-10's cat and dog.
 BLOCK_SIZE = 5
+
+
+def mask_by_name_or_file(mask: str, classes: list[str]) -> Mask:
+    if mask in MASKS or not (Path(mask).exists() or Path(mask).suffix):
+        return named_mask(mask, classes)
+    try:
+        return Mask.from_file(mask, classes)
+    except InputError:
+        raise
+    except ValueError as error:  # Too many cells.
+        raise InputError(f"{mask}: {error}") from error
 
 
 def named_mask(name: str, classes: list[str]) -> Mask:

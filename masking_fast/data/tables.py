@@ -1,16 +1,21 @@
 """Text files that list images and their labels, as programs write them and as people save them."""
 
 import csv
+import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from masking_fast.data.errors import InputError
-from masking_fast.data.images import IMAGE_SUFFIXES
 from masking_fast.data.text import read_text
 
+# HEIC is listed though Pillow cannot read it, so that such photos are reported, not left out.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "sample")
 LABEL_HEADERS = ("label", "given", "class", "category", "target")
 SEPARATORS = ",;\t| "
@@ -84,12 +89,20 @@ def read_table(file: Path, labelled: bool = True) -> Rows:
     return rows
 
 
+def table_bytes(header: str, rows: Iterable[Iterable[str | float]]) -> bytes:
+    """UTF-8, with every name in quotes and safe to open in a spreadsheet."""
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    return f"{header}\n{text.getvalue()}".encode(errors="backslashreplace")
+
+
 def as_text(cell: str) -> str:
     """Keep a spreadsheet from running a name as a formula. Reading a table undoes it."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else cell
 
 
-def _from_text(cell: str) -> str:
+def from_text(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and as_text(cell[1:]) == cell else cell
 
 
@@ -144,4 +157,4 @@ def _named_cells(
             if not cells[path].strip().lower().endswith(IMAGE_SUFFIXES):
                 raise line_error(file, number, f"there are {extra} more cell(s) than the header has columns")
         cells += [""] * (len(header) - len(cells))
-        yield number, _from_text(cells[path].strip()), _from_text(cells[label].strip())
+        yield number, from_text(cells[path].strip()), from_text(cells[label].strip())

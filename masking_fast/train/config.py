@@ -9,11 +9,12 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from masking_fast.data.errors import InputError, require_known
+from masking_fast.data.masks import MASKS
 from masking_fast.data.text import read_text
 from masking_fast.train.settings import Settings
 
 FORMAT_VERSION = 1
-PATHS = ("data", "labels", "taxonomy", "noisy_run", "out")
+PATHS = ("data", "labels", "mask", "taxonomy", "noisy_run", "out")
 
 
 def to_toml(settings: Settings) -> str:
@@ -51,8 +52,10 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """`data` may be a name, such as cifar10, and not a path."""
+    """`data` and `mask` may be names, such as cifar10 and block, and not paths."""
     paths = {name: folder / os.path.expanduser(values[name]) for name in PATHS if name in values}
-    return values | {
-        name: os.path.abspath(path) for name, path in paths.items() if name != "data" or path.exists()
-    }
+    if "data" in paths and not paths["data"].exists():
+        del paths["data"]
+    if "mask" in paths and (values["mask"] in MASKS or not paths["mask"].exists()):
+        del paths["mask"]
+    return values | {name: os.path.abspath(path) for name, path in paths.items()}

@@ -11,12 +11,15 @@ from safetensors.torch import load
 from torch import nn
 
 from masking_fast import backends
+from masking_fast.audit.findings import Findings
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
-from masking_fast.mask import MAX_CELLS
+from masking_fast.data.masks import MASKS
+from masking_fast.mask import MAX_CELLS, Mask
 from masking_fast.train import ranks
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.classifier import Classifier
+from masking_fast.train.findings import audit_run
 from masking_fast.train.folder import RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.loop import Loop, Position
@@ -39,15 +42,19 @@ class Result:
     model: nn.Module
     card: ModelCard
     transition: Transition
+    findings: Findings
     metrics: dict[str, Any]
 
 
 class Experiment:
     """Making one checks the settings against the data and builds the model; `run` does the slow work."""
 
-    def __init__(self, dataset: Dataset, settings: Settings) -> None:
+    def __init__(self, dataset: Dataset, settings: Settings, learned: Mask | None = None) -> None:
+        """`learned` is the mask to use if the settings name none."""
         require_installed(settings.tracker)
         self.dataset, self.task = dataset, Task.from_settings(dataset, settings)
+        if self.task.mask is None:
+            self.task = replace(self.task, mask=learned)
         set_seed(settings.seed)
         kind, classes = method_class(settings.method), len(dataset.classes)
         if kind.default_estimate is not None and classes**2 > MAX_CELLS:
@@ -61,7 +68,7 @@ class Experiment:
         self.card = self.recipe.card(dataset.classes)
         if self.method.default_estimate is None:
             for name in ("estimate", "noisy_run"):
-                if getattr(settings, name) is not None:
+                if getattr(settings, name) is not None and (name == "estimate" or learned is None):
                     raise InputError(
                         f"{settings.method} starts from no noisy run, so it takes no {flag(name)}"
                     )
@@ -76,14 +83,20 @@ class Experiment:
     def identity(self) -> dict[str, Any]:
         """All that decides the weights."""
         chosen = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
-        by_file = self.settings.taxonomy is not None and self.method.uses_mask
-        chosen["taxonomy_digest"] = self.task.require_mask().digest().hex() if by_file else None
+        if self.method.uses_mask and chosen["mask"] not in MASKS:  # A file may move, but not change.
+            chosen |= {"mask": None, "mask_digest": self.task.require_mask().digest().hex()}
         return {"data_digest": self.dataset.digest, "processes": ranks.world().num_processes, **chosen}
 
     def noisy_settings(self) -> Settings:
         """Those of the noisy run that a method may start from."""
         return replace(
-            self.settings, method="noisy", taxonomy=None, taxonomy_depth=None, estimate=None, noisy_run=None
+            self.settings,
+            method="noisy",
+            mask=None,
+            taxonomy=None,
+            taxonomy_depth=None,
+            estimate=None,
+            noisy_run=None,
         )
 
     def labels_changed(self) -> float:
@@ -137,8 +150,9 @@ class Experiment:
                 accuracies = ", ".join(f"{name.replace('_', ' ')} {epoch[name]:.1%}" for name in scored)
                 log(f"epoch {epoch['epoch']}/{recipe.epochs}: loss {epoch['train_loss']:.3f}, {accuracies}")
         transition = self.method.transition()
+        findings = audit_run(classifier, images, self.method, transition)
         metrics = self._metrics(loop.position, transition, bool(classifier.fused))
-        return Result(self.split, model.eval(), self.card, transition, metrics)
+        return Result(self.split, model.eval(), self.card, transition, findings, metrics)
 
     def _metrics(self, position: Position, transition: Transition, fused: bool) -> dict[str, Any]:
         dataset, noise, world = self.dataset, self.task.noise, ranks.world()

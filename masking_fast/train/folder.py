@@ -12,17 +12,19 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from masking_fast.audit import outputs as findings
 from masking_fast.data.errors import InputError
+from masking_fast.data.files import write_whole
 from masking_fast.train import ranks
 from masking_fast.train.settings import flag
 
 FORMAT_VERSION = 1
 IDENTITY, SETTINGS, CHECKPOINT = "run.json", "settings.toml", "checkpoint.pt"
-MODEL, TRANSITION, LABELS, METRICS = "model.safetensors", "transition.csv", "labels.csv", "metrics.json"
-FILES = IDENTITY, SETTINGS, CHECKPOINT, MODEL, TRANSITION, LABELS, METRICS
+MODEL, MASK, LABELS, METRICS = "model.safetensors", "mask.csv", "labels.csv", "metrics.json"
+FILES = IDENTITY, SETTINGS, CHECKPOINT, MODEL, MASK, *findings.FILES, LABELS, METRICS
 DIFFERENCES = {
     "data_digest": "other data or labels",
-    "taxonomy_digest": "another taxonomy",
+    "mask_digest": "another mask or taxonomy",
     "processes": "another number of processes",
 }
 
@@ -113,20 +115,6 @@ class RunFolder:
                 f"{self.path} holds a run with {'; '.join(differences)}: "
                 "repeat its command to continue it, or choose another folder"
             )
-
-
-def write_whole(path: Path, content: bytes | memoryview) -> None:
-    """Write aside, flush to the disk and then rename, so that a kill or a full disk leaves what was there."""
-    aside = path.with_name(f".{path.name}.partial")
-    try:
-        with aside.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
-    except OSError as error:
-        aside.unlink(missing_ok=True)
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
 def first_unused(folder: Path) -> Path:

@@ -10,13 +10,17 @@ from torch import Tensor, nn, optim
 from masking_fast import backends
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
-from masking_fast.data.masks import named_mask
+from masking_fast.data.masks import mask_by_name_or_file
 from masking_fast.data.noise import corrupt, named_noise
 from masking_fast.data.taxonomies import read_taxonomy
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Mask
 from masking_fast.train.settings import Settings
 from masking_fast.transition import Transition
+
+
+def names_a_mask(dataset: Dataset, settings: Settings) -> bool:
+    return any((settings.taxonomy, settings.mask, settings.noise, dataset.name))
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,9 @@ class Task:
             mask = read_taxonomy(Path(settings.taxonomy), dataset.classes, settings.taxonomy_depth or 1)
             return cls(dataset, given, noise, None, mask)
         name = settings.mask or settings.noise or dataset.name
-        return cls(dataset, given, noise, name, None if name is None else named_mask(name, dataset.classes))
+        return cls(
+            dataset, given, noise, name, None if name is None else mask_by_name_or_file(name, dataset.classes)
+        )
 
     def require_mask(self) -> Mask:
         if self.mask is None:
@@ -56,6 +62,8 @@ class Method(nn.Module, ABC):
     """
 
     uses_mask: ClassVar[bool] = False
+    predicts_labels: ClassVar[bool] = False
+    """Whether its classifier predicts the given label, and not the true class."""
     default_estimate: ClassVar[str | None] = None
     """If set, the method starts from a `noisy` run's weights and its estimate of the transition."""
 

@@ -1,40 +1,39 @@
 """The files of a finished run."""
 
-import csv
-import io
 import json
-from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from masking_fast.data.tables import as_text
+from masking_fast.audit import outputs as audit_outputs
+from masking_fast.audit.report import Subject
+from masking_fast.data.features import Features
+from masking_fast.data.files import write_whole
+from masking_fast.data.images import thumbnail
+from masking_fast.data.tables import table_bytes
 from masking_fast.train.experiment import Result
-from masking_fast.train.folder import LABELS, METRICS, MODEL, TRANSITION, write_whole
+from masking_fast.train.folder import LABELS, METRICS, MODEL
 from masking_fast.train.weights import serialise_classifier
 
 
 def save(result: Result, folder: Path) -> None:
     """metrics.json comes last, so that it marks a complete run."""
     write_whole(folder / MODEL, serialise_classifier(result.model, result.card))
-    write_whole(folder / TRANSITION, _transition(result))
     write_whole(folder / LABELS, _labels(result))
+    audit_outputs.save(replace(result.findings, transition=result.transition), folder, _subject(result))
     write_whole(folder / METRICS, (json.dumps(result.metrics, indent=2) + "\n").encode())
 
 
-def _transition(result: Result) -> bytes:
-    classes, transition = result.card.classes, result.transition
-    cells = zip(*transition.support.indices().tolist(), transition.values.tolist(), strict=True)
-    rows = ((classes[true], classes[given], float(f"{value:.7g}")) for true, given, value in cells)
-    return _table("true,given,probability", rows)
+def _subject(result: Result) -> Subject:
+    split, metrics = result.split, result.metrics
+
+    def picture(row: int) -> bytes | None:
+        return None if isinstance(split.images, Features) else split.read(row, thumbnail)
+
+    title = f"{Path(metrics['settings']['data'] or 'the data').name}, by a {metrics['method']} run"
+    return Subject(title, result.card.classes, split.names, picture, metrics["history"])
 
 
 def _labels(result: Result) -> bytes:
     classes, split = result.card.classes, result.split
     samples = zip(split.names, split.labels.tolist(), split.original_labels().tolist(), strict=True)
-    return _table("path,label,original", ((name, classes[a], classes[b]) for name, a, b in samples))
-
-
-def _table(header: str, rows: Iterable[Iterable[str | float]]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    return f"{header}\n{text.getvalue()}".encode(errors="backslashreplace")
+    return table_bytes("path,label,original", ((name, classes[a], classes[b]) for name, a, b in samples))

@@ -13,6 +13,8 @@ from masking_fast.transition import Transition
 
 
 class Noisy(Method):
+    predicts_labels = True
+
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels)
 

@@ -1,0 +1,1 @@
+"""The audit beside cleanlab. docs/audit.md gives the commands."""

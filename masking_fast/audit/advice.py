@@ -1,0 +1,81 @@
+"""Which flips to allow: those that the data insists on, and not those that never happen."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from masking_fast.audit.flips import LEAST_SAMPLES, Counts
+from masking_fast.data.arrays import class_numbers
+from masking_fast.mask import Classes, Mask
+
+COMMON, RARE = 0.06, 0.03  # rates: a flip is added from the first if surely above the second
+ECHO = (
+    0.5  # Of a class's commonest flip. A model that confuses two classes lends each a little of the other's.
+)
+DEVIATIONS = 2.0
+
+
+@dataclass(frozen=True)
+class Advice:
+    """One item for each cell of `cells`, which is the mask that was given and the flips to add to it.
+
+    `rate` is the share of a true class's sure samples that have the label, and lies between `low` and `high`
+    with about 95% confidence. `samples` is how many such samples the class is worth.
+    """
+
+    cells: Mask
+    rate: Tensor
+    low: Tensor
+    high: Tensor
+    samples: Tensor
+    add: Tensor
+    drop: Tensor
+
+    @property
+    def mask(self) -> Mask:
+        """With the advice taken. If no mask was given, this is the proposal."""
+        return Mask.from_pairs(
+            self.cells.indices().T[~self.drop], self.cells.classes or self.cells.num_classes
+        )
+
+    @classmethod
+    def of(cls, counts: Counts, mask: Mask, by_a_model: bool = False) -> "Advice":
+        samples = counts.samples[counts.true]
+        low, high = _interval(counts.rate, samples)
+        common = (counts.rate >= COMMON) & (counts.rate * samples >= LEAST_SAMPLES) & (low > RARE)
+        if by_a_model:
+            flips = counts.rate * (counts.true != counts.given)
+            common &= (
+                high
+                >= ECHO
+                * torch.zeros_like(counts.samples).scatter_reduce(0, counts.true, flips, "amax")[counts.true]
+            )
+        cells = mask | counts.where(common, mask.num_classes)
+        true, given = cells.indices()
+        rate, samples = counts.rate_on(cells), counts.samples[true]
+        low, high = _interval(rate, samples)
+        new = ~torch.isin(cells.layout().keys(), mask.layout().keys(), assume_unique=True)
+        return cls(cells, rate, low, high, samples, new, (high < RARE) & (true != given))
+
+
+def advise_from_trusted(true: Any, given: Any, mask: Mask | Classes) -> Advice:
+    """From samples whose true class is known. Give a mask for advice, or classes for a proposal."""
+    mask = mask if isinstance(mask, Mask) else Mask.identity(mask)
+    true, given = (
+        class_numbers(name, x, len(true), mask.num_classes) for name, x in (("true", true), ("given", given))
+    )
+    if len(true) == 0:
+        raise ValueError("true has no samples")
+    return Advice.of(
+        Counts.of_votes(true, given, torch.ones(len(true), dtype=torch.float64), mask.num_classes), mask
+    )
+
+
+def _interval(rate: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Wilson's, which holds at a rate of 0 and for a class with no sample."""
+    square = DEVIATIONS**2
+    reach = DEVIATIONS * (samples * rate * (1 - rate) + square / 4).sqrt()
+    low, high = ((samples * rate + square / 2 + side * reach) / (samples + square) for side in (-1, 1))
+    return low.clamp(min=0), high.clamp(max=1)

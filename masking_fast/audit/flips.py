@@ -1,0 +1,80 @@
+"""How often each flip happens, counted on the samples whose true class is surest."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from masking_fast.audit.shortlist import Shortlist
+from masking_fast.backends.rule import LEAST_LEAK
+from masking_fast.mask import Mask
+from masking_fast.transition import Transition
+
+# A class has this share of its samples vote, or more if they are few, but never more than the last.
+SURE_SHARE, AMPLE_VOTERS, MOST_SHARE = 0.2, 200, 0.7
+FAINT, CERTAIN = (
+    0.2,
+    0.99,
+)  # No vote below this share of a class's top probability, and no ranks above that one.
+PSEUDO_SAMPLES = 3
+LEAST_SAMPLES = 2.5  # A flip seen less often would be little but its own sample's excuse.
+MOST_LEAK = 0.9
+
+
+class Counts(NamedTuple):
+    """The flips that were seen, in row-major order. `samples` is how many sure samples each row is worth."""
+
+    true: Tensor
+    given: Tensor
+    rate: Tensor
+    samples: Tensor  # [C]
+
+    @classmethod
+    def of_beliefs(cls, beliefs: Shortlist, classes: int) -> "Counts":
+        """A class's surest samples vote for it, the less the lower they rank. Ties rank alike."""
+        true, chance = beliefs.classes.flatten(), beliefs.probabilities.flatten()
+        size = true.bincount(chance, classes)
+        voters = (SURE_SHARE * size).clamp(min=AMPLE_VOTERS).minimum(MOST_SHARE * size).clamp(min=1)
+        surest = chance.new_zeros(classes).scatter_reduce(0, true, chance, "amax")
+        (kept,) = (chance >= FAINT * surest[true]).nonzero().T
+        true, chance = true[kept], chance[kept].clamp(max=CERTAIN)
+        keys, order = (true << 32 | (1 - chance).view(torch.int32)).sort()
+        true, given = true[order], beliefs.classes[0][kept[order] % beliefs.classes.shape[1]]
+        _, tie, tied = keys.unique_consecutive(return_inverse=True, return_counts=True)
+        in_class = true.bincount(minlength=classes)
+        rank = (tied.cumsum(0) - tied)[tie] - (in_class.cumsum(0) - in_class)[true]
+        votes = 1 - rank / voters[true].double()
+        return cls.of_votes(true[votes > 0], given[votes > 0], votes[votes > 0], classes)
+
+    @classmethod
+    def of_votes(cls, true: Tensor, given: Tensor, votes: Tensor, classes: int) -> "Counts":
+        keys, cell = (true * classes + given).unique(return_inverse=True)
+        total, squares = (true.bincount(weights, classes) for weights in (votes, votes**2))
+        rate = cell.bincount(votes) / total[keys // classes]
+        return cls(keys // classes, keys % classes, rate, (total**2 / squares).nan_to_num(0))
+
+    def rate_on(self, mask: Mask) -> Tensor:
+        true, given = mask.indices()
+        return lookup(self.true * mask.num_classes + self.given, self.rate, true * mask.num_classes + given)
+
+    def where(self, chosen: Tensor, classes: int | list[str]) -> Mask:
+        return Mask.from_pairs(torch.stack([self.true, self.given], 1)[chosen], classes)
+
+    def transition(self, mask: Mask | None, classes: int | list[str]) -> Transition:
+        """On the mask, or else on the flips seen often enough. What falls elsewhere is the leak."""
+        support = mask or self.where(self.rate * self.samples[self.true] >= LEAST_SAMPLES, classes)
+        (true, given), count = support.indices(), support.num_classes
+        seen, stays, width = self.rate_on(support) * self.samples[true], true == given, true.bincount()
+        # A row with few samples takes the share of labels that stay in all rows.
+        stay = (seen[stays].sum() + 1) / (seen.sum() + 2)
+        seen += PSEUDO_SAMPLES * torch.where(stays, stay, (1 - stay) / (width[true] - 1).clamp(min=1))
+        outside = 1 - (self.rate_on(support) * self.samples[true]).sum() / self.samples.sum()
+        leak = float(outside) / max(1 - support.nnz / count**2, 1 / count)
+        values = seen / true.bincount(seen)[true]
+        return Transition(support, values, min(max(leak, LEAST_LEAK), MOST_LEAK))
+
+
+def lookup(keys: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
+    """0 for what is not among the ascending `keys`."""
+    found = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
+    return values[found].where(keys[found] == wanted, 0)

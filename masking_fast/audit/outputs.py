@@ -1,0 +1,55 @@
+"""The files of an audit, which a training run writes too."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from masking_fast.audit import report
+from masking_fast.audit.advice import Advice
+from masking_fast.audit.findings import Findings
+from masking_fast.data.files import write_whole
+from masking_fast.data.tables import table_bytes
+from masking_fast.transition import Transition
+
+TRANSITION, ADVICE, SUSPECTS, REPORT = FILES = "transition.csv", "advice.csv", "suspects.csv", "report.html"
+_ROWS = 2**16  # that become Python objects at a time
+
+
+def save(findings: Findings, folder: Path, subject: report.Subject) -> None:
+    write_whole(folder / TRANSITION, _transition(findings.transition, subject.classes))
+    write_whole(folder / ADVICE, _advice(findings.advice, subject.classes))
+    write_whole(folder / SUSPECTS, _suspects(findings, subject))
+    write_whole(folder / REPORT, report.page(findings, subject).encode(errors="backslashreplace"))
+
+
+def _rows(order: Tensor, *columns: Tensor) -> Iterator[tuple[Any, ...]]:
+    for part in order.split(_ROWS):
+        yield from zip(*(column[part].tolist() for column in columns), strict=True)
+
+
+def _transition(transition: Transition, classes: Sequence[str]) -> bytes:
+    cells = _rows(torch.arange(transition.support.nnz), *transition.support.indices(), transition.values)
+    return table_bytes(
+        "true,given,probability", ((classes[a], classes[b], float(f"{p:.7g}")) for a, b, p in cells)
+    )
+
+
+def _advice(advice: Advice, classes: Sequence[str]) -> bytes:
+    """A mask file. Changes come first, and last each class with itself, which keeps their order."""
+    true, given = advice.cells.indices()
+    kind = torch.where(true == given, 3, 2 - 2 * advice.add.long() - advice.drop.long())
+    words = ("yes", "add"), ("no", "drop"), ("yes", "keep"), ("yes", "")
+    evidence = [figure.round(decimals=4) for figure in (advice.rate, advice.low, advice.high)]
+    cells = _rows(kind.argsort(stable=True), true, given, kind, *evidence, advice.samples.round().long())
+    rows = ((classes[a], classes[b], *words[kind], *figures) for a, b, kind, *figures in cells)
+    return table_bytes("true,given,allow,advice,rate,low,high,samples", rows)
+
+
+def _suspects(findings: Findings, subject: report.Subject) -> bytes:
+    classes, numbers = subject.classes, torch.arange(len(findings.score))
+    found = _rows(findings.suspects, numbers, findings.given, findings.suggested, findings.score)
+    rows = ((subject.samples[row], classes[a], classes[b], float(f"{p:.9g}")) for row, a, b, p in found)
+    return table_bytes("sample,given,suggested,score", rows)

@@ -1,0 +1,119 @@
+"""The audit in Python: the transition, the advice and the suspects, where the truth is known."""
+
+import numpy as np
+import pytest
+import torch
+from kit.audits import simulate
+from kit.errors import raises_naming
+
+import masking_fast as mf
+from masking_fast.audit import shortlist, undo
+from masking_fast.data.noise import corrupt, named_noise
+
+NAMES = [f"c{number}" for number in range(20)]
+NOISE = named_noise("tridiagonal", NAMES)
+OF_TRUE, OF_LABELS, GIVEN, TRUE = simulate(NOISE)
+
+
+def share_wrong_at_the_top(order, given, true):
+    return float((given != true)[order[: int((given != true).sum())]].double().mean())
+
+
+@pytest.mark.parametrize("name", ["tridiagonal", "column", "block"])
+@pytest.mark.parametrize("trained_with", ["cross-entropy", "masking"])
+def test_it_finds_the_mask_the_transition_and_the_wrong_labels(name, trained_with):
+    noise = named_noise(name, NAMES)
+    of_true, of_labels, given, true = simulate(noise, 20_000)
+    outputs = of_true if trained_with == "masking" else of_labels
+    findings = mf.audit_labels(outputs, given, trained_with=trained_with, classes=NAMES)
+    assert findings.advice.mask == noise.support
+    assert (
+        findings.transition.distance(noise) < 0.09
+    )  # Sampling 150 labels of a block's row gives about 0.07.
+    best = (
+        noise.to_dense()[given, given]
+        * of_true.gather(1, given[:, None])[:, 0]
+        / of_labels.gather(1, given[:, None])[:, 0]
+    ).argsort()
+    assert (
+        share_wrong_at_the_top(findings.suspects, given, true)
+        > share_wrong_at_the_top(best, given, true) - 0.04
+    )
+    top = findings.suspects[:2000]
+    assert (findings.suggested[top] == true[top]).double().mean() > 0.9
+    assert float(findings.score.mean()) == pytest.approx(float((given != true).double().mean()), abs=0.06)
+
+
+def test_clean_labels_get_no_flips_and_few_suspects():
+    findings = mf.audit_labels(OF_TRUE, TRUE)
+    assert findings.advice.mask == mf.Mask.identity(20)
+    assert (findings.score > 0.5).double().mean() < 0.02
+
+
+def test_advice_adds_what_the_data_insists_on_and_drops_what_never_happens():
+    pairs = [pair for pair in NOISE.support.indices().T.tolist() if pair != [4, 5]]
+    mask = mf.Mask.from_pairs([*pairs, (0, 9)], NAMES)
+    true = torch.arange(20).repeat(200)
+    for advice in (
+        mf.audit_labels(*simulate(NOISE, 20_000)[1:3], mask).advice,
+        mf.advise_from_trusted(true, corrupt(true, NOISE, 1), mask),
+    ):
+        cells = advice.cells.indices().T
+        assert (cells[advice.add].tolist(), cells[advice.drop].tolist()) == ([[4, 5]], [[0, 9]])
+        assert advice.low[advice.add] < 0.3 < advice.high[advice.add]
+        assert advice.mask == NOISE.support
+
+
+def test_a_few_trusted_samples_propose_little_and_drop_nothing():
+    assert mf.advise_from_trusted([0, 0, 1], [1, 0, 1], 3).mask == mf.Mask.identity(3)
+    assert mf.advise_from_trusted([0, 0, 1], [0, 0, 1], mf.Mask.full(3)).mask == mf.Mask.full(3)
+
+
+def test_every_form_of_the_outputs_and_any_order_of_the_samples_give_the_same(tmp_path, monkeypatch):
+    expected, logits = mf.audit_labels(OF_LABELS, GIVEN).score, OF_LABELS.log() + 5
+    np.save(tmp_path / "logits.npy", np.asfortranarray(logits.double()))
+    before, order = logits.clone(), GIVEN.argsort()
+    monkeypatch.setattr(shortlist, "_CHUNK", 7000)
+    for outputs in (logits, np.load(tmp_path / "logits.npy", mmap_mode="r"), OF_LABELS.tolist()):
+        torch.testing.assert_close(
+            mf.audit_labels(outputs, GIVEN.tolist()).score, expected, rtol=0, atol=0.01
+        )
+    assert torch.equal(logits, before)
+    monkeypatch.setattr(undo, "_DENSE_UP_TO", 0)
+    torch.testing.assert_close(
+        mf.audit_labels(logits[order], GIVEN[order]).score, expected[order], rtol=0, atol=0.01
+    )
+
+
+@pytest.mark.parametrize("mask", [None, mf.Mask.tridiagonal(20)])
+@pytest.mark.parametrize(
+    "outputs",
+    [1e4 * OF_TRUE.round() - 1, OF_TRUE.argmax(1)[:, None] == torch.arange(20), torch.full((6000, 20), -3.0)],
+    ids=["huge", "one-hot", "flat"],
+)
+@pytest.mark.parametrize("count", [1, 6000])
+def test_extreme_outputs_give_finite_findings(outputs, mask, count):
+    findings = mf.audit_labels(outputs[:count].float(), GIVEN[:count], mask)
+    assert ((findings.score >= 0) & (findings.score <= 1)).all()
+    assert (findings.suggested != findings.given).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"labels": GIVEN[1:]}, ["labels", "6,000", "5999"]),
+        ({"labels": GIVEN.index_fill(0, torch.tensor(7), 20)}, ["labels", "20", "row 7"]),
+        ({"labels": GIVEN.index_fill(0, torch.tensor(7), -1)}, ["-1", "row 7"]),
+        ({"labels": ["cat"] * 6000}, ["labels", "class number"]),
+        ({"outputs": OF_LABELS.index_fill(0, torch.tensor(7), torch.nan)}, ["not finite", "row 7"]),
+        ({"outputs": OF_LABELS.log().index_fill(0, torch.tensor(7), torch.inf)}, ["not finite", "row 7"]),
+        ({"outputs": OF_LABELS.sqrt()}, ["probabilities", "row 0"]),
+        ({"outputs": OF_LABELS[:, 0]}, ["[N, C]", "[6000]"]),
+        ({"mask": mf.Mask.full(19)}, ["mask", "19", "20"]),
+        ({"classes": NAMES[1:]}, ["classes", "19", "20"]),
+        ({"trained_with": "hinge"}, ["hinge", "masking"]),
+    ],
+)
+def test_bad_input(changes, words):
+    with raises_naming(ValueError, *words):
+        mf.audit_labels(**{"outputs": OF_LABELS, "labels": GIVEN} | changes)

@@ -1,0 +1,144 @@
+"""`audit` from the command line, the same files from `train`, and the report in a browser."""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from kit.audits import simulate
+from kit.trainer import (
+    command,
+    error_of,
+    files_of,
+    metrics_of,
+    rows_of,
+    succeed,
+    write_class_folders,
+    write_images,
+)
+from safetensors.torch import save_file
+
+import masking_fast as mf
+from masking_fast.data.noise import named_noise
+from masking_fast.data.tables import table_bytes
+
+NAMES = ["<script>alert(1)</script>", "=1+1", 'a "b" & <i>c', "007", "NA", "e"]
+NOISE = named_noise("tridiagonal", NAMES)
+_, OUTPUTS, GIVEN, TRUE = simulate(NOISE, 3000)
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("logits.npy", OUTPUTS.log())
+    np.save("labels.npy", GIVEN)
+    (tmp_path / "classes.txt").write_text("\n".join(NAMES))
+    return tmp_path
+
+
+def audit(*options, logits="logits.npy", labels="labels.npy", out="out"):
+    return command("audit", "--logits", logits, "--labels", labels, "--out", out, *options)
+
+
+def test_the_files_hold_the_findings_and_the_advice_is_a_mask_to_hand_back(files):
+    assert audit("--classes", "classes.txt").exit_code == 0
+    rows, findings = rows_of(files / "out" / "suspects.csv"), mf.audit_labels(OUTPUTS.log(), GIVEN)
+    assert list(rows[0]) == ["sample", "given", "suggested", "score"]
+    assert [int(row["sample"]) for row in rows] == findings.suspects.tolist()
+    assert {row["given"] for row in rows} == {*NAMES, "'=1+1"} - {"=1+1"}
+    assert mf.Mask.from_file("out/advice.csv") == NOISE.support
+
+    before = files_of(files / "out")
+    assert "already holds" in error_of(audit())
+    assert files_of(files / "out") == before
+    assert audit("--classes", "classes.txt", "--mask", "out/advice.csv", out="again").exit_code == 0
+    assert {row["advice"] for row in rows_of(files / "again" / "advice.csv")} == {"keep", ""}
+
+
+def test_safetensors_in_bfloat16(files):
+    save_file({"logits": OUTPUTS.log().bfloat16(), "labels": GIVEN.int()}, "both.safetensors")
+    assert audit("--mask", "tridiagonal", logits="both.safetensors", labels="both.safetensors").exit_code == 0
+    top = [int(row["sample"]) for row in rows_of(files / "out" / "suspects.csv")[:500]]
+    assert (GIVEN != TRUE)[top].double().mean() > 0.97
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("logits.npy", np.array([{}], dtype=object), ["logits.npy", "plain array"]),
+        ("logits.npy", np.full((3000, 6), np.nan), ["not finite", "row 0"]),
+        ("labels.npy", GIVEN[1:], ["labels.npy", "3,000", "2999"]),
+        ("labels.npy", GIVEN + 1, ["labels.npy", "6"]),
+    ],
+)
+def test_bad_files_are_named_and_nothing_is_written(files, name, content, words):
+    np.save(name, content)
+    line = error_of(audit())
+    assert all(word in line for word in words), line
+    assert not files_of(files / "out")
+
+
+def test_names_need_their_order(files):
+    NOISE.support.to_file("mask.csv")
+    assert "--classes" in error_of(audit("--mask", "mask.csv"))
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_in_a_browser_names_stay_text_and_pictures_show(files):
+    paths = [f"<b>{row % 7}/{row}.png" for row in range(len(GIVEN))]
+    top = mf.audit_labels(OUTPUTS.log(), GIVEN).suspects[:48].tolist()
+    write_images(files, [paths[row] for row in top], TRUE[top].tolist())
+    (files / "labels.csv").write_bytes(
+        table_bytes("path,label", zip(paths, (NAMES[j] for j in GIVEN), strict=True))
+    )
+    assert audit("--classes", "classes.txt", "--data", ".", labels="labels.csv").exit_code == 0
+    # The page allows no script, so one outside it asks.
+    (files / "probe.html").write_text(
+        """<iframe src="out/report.html" onload="const page = this.contentDocument;
+        document.body.textContent = [
+        'scripts', page.querySelectorAll('script, i').length,
+        'pictures', [...page.images].filter(image => image.naturalWidth).length,
+        'text', ['alert(1)', '<b>'].every(text => page.body.innerText.includes(text))
+        ].join(' ')"></iframe>"""
+    )
+    options = ["--no-sandbox", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    browser = [
+        "chromium",
+        "--headless",
+        *options,
+        "--allow-file-access-from-files",
+        f"--user-data-dir={files}/profile",
+    ]
+    page = subprocess.run(
+        [*browser, "--dump-dom", (files / "probe.html").as_uri()], capture_output=True, text=True
+    )
+    assert "scripts 0 pictures 48 text true" in page.stdout
+
+
+def test_the_report_of_many_classes_stays_small_and_fetches_nothing(files):
+    classes = 10_000
+    np.save("logits.npy", torch.randn(300, classes, generator=torch.Generator().manual_seed(0)))
+    np.save("labels.npy", np.arange(300))
+    assert audit("--mask", "block").exit_code == 0
+    page = (files / "out" / "report.html").read_text(encoding="utf-8")
+    assert page.count("<rect") == 100
+    assert len(page) < 100_000
+    assert not re.search(r"https?:|<script", page)
+
+
+def test_train_learns_a_mask_saves_it_and_takes_it_back(tmp_path):
+    data, run = write_class_folders(tmp_path / "data", classes=4, train=400), tmp_path / "run"
+    labels = [(f"train/c{row % 4}/{row}.png", f"c{1 if row % 12 == 0 else row % 4}") for row in range(400)]
+    (tmp_path / "labels.csv").write_bytes(table_bytes("path,label", labels))
+    options = data, "--labels", tmp_path / "labels.csv", "--model", "tiny-cnn", "--epochs", 2
+    assert "finished already" not in succeed("train", *options, "--out", run)
+    assert mf.Mask.from_file(run / "mask.csv") == mf.Mask.from_pairs([(0, 1)], ["c0", "c1", "c2", "c3"])
+    wrong = {path for path, label in labels if label not in path}
+    assert {row["sample"] for row in rows_of(run / "suspects.csv")[: len(wrong)]} == wrong
+    assert (run / "report.html").read_text(encoding="utf-8").count("data:image/jpeg") == 48
+    assert "finished already" in succeed("train", *options, "--out", run)
+
+    succeed("train", *options, "--out", tmp_path / "again", "--mask", run / "mask.csv")
+    assert metrics_of(tmp_path / "again")["history"] == metrics_of(run)["history"]

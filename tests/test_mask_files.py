@@ -1,0 +1,123 @@
+"""Mask files, as the library writes them and as people save or type them."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from kit import masks
+from kit.errors import raises_naming
+
+from masking_fast import Mask
+
+CLASSES = ["NA", "007", "Cat, big", "dog"]
+FLIPS = Mask.from_pairs([("NA", "007"), ("Cat, big", "dog"), ("dog", "Cat, big")], CLASSES)
+GROUPS = Mask.from_groups([0, 1, 2, 2], CLASSES)
+SAVED = {
+    "pairs": ('true,given\nNA,007\n"Cat, big",dog\ndog,"Cat, big"\n', FLIPS),
+    "swapped, with a title": (
+        "My flips;;\n;;\nGiven;note;TRUE\n7;?;na\n\nDog;;cat, big\n Cat, big ;;DOG\n",
+        FLIPS,
+    ),
+    "typed": ('# so far\ntrue  given\nNA  007\n"Cat, big" dog\ndog "Cat, big"\n', FLIPS),
+    "switched": (
+        "true\tgiven\tallow\nNA\t007\tYes\ndog\tNA\tno\nCat, big\tdog\tx\ndog\tCat, big\t1\n",
+        FLIPS,
+    ),
+    "groups": ("Group|Class\nPets|dog\npets|Cat, big\n|NA\n", GROUPS),
+    "matrix": (";NA;007;Cat, big;dog\nNA;1;1;;\n007;;1;;\nCat, big;0;0;1;1\ndog;;;1\n", FLIPS),
+    "shuffled matrix": (
+        "Flips;;;;\ntrue\\given;DOG;007;NA;Cat, big;\n007;;;;\ndog;;;;x\nNA;;1,0;;\nCat, big;TRUE;;;\n",
+        FLIPS,
+    ),
+    "matrix with no corner": (
+        'NA 007 "Cat, big" dog\nNA 1 1 0 0\n007 0 1 0 0\n"Cat, big" 0 0 1 1\ndog 0 0 1 1\n',
+        FLIPS,
+    ),
+    "transposed matrix": (
+        "given \\ true;NA;007;Cat, big;dog\nNA;;;;\n007;1;;;\nCat, big;;;;1\ndog;;;1;\n",
+        FLIPS,
+    ),
+}
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "mask.csv"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("form", SAVED)
+def test_as_people_save_it(file, form, encoding):
+    text, expected = SAVED[form]
+    file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert Mask.from_file(file, CLASSES) == expected
+
+
+NAMES = [
+    "z",
+    "NA",
+    "007",
+    "7",
+    "=1+1",
+    "'quoted",
+    'say "a"',
+    "a,b;c",
+    "Ünï",
+    "true",
+    "given",
+    "# 1",
+    "-x",
+    "Z",
+]
+
+
+@given(
+    size=st.integers(1, len(NAMES)),
+    density=st.sampled_from([0, 0.3, 1]),
+    seed=st.integers(0, 9),
+    named=st.booleans(),
+)
+def test_a_written_mask_reads_back(file, size, density, seed, named):
+    mask = masks.random(size, density, seed).named(NAMES[:size] if named else size)
+    mask.to_file(file)
+    assert Mask.from_file(str(file)) == mask == Mask.from_file(file, mask.classes or size)
+    assert '"=' not in file.read_text(encoding="utf-8")
+
+
+def test_format_1_stays_readable_and_a_later_one_is_refused(file):
+    file.write_text('true,given\n"b","b"\n"a","a"\n"b","a"\n')
+    assert Mask.from_file(file) == Mask.from_pairs([("b", "a")], ["b", "a"])
+    file.write_text("# masking-fast mask, format 2\ntrue,given\na,b\n")
+    with raises_naming(ValueError, "format 2"):
+        Mask.from_file(file)
+
+
+def test_with_no_classes_given_pairs_are_sorted_and_numbers_are_class_numbers(file):
+    file.write_text("true,given\ndog,cat\nDog,ant\n")
+    assert Mask.from_file(file) == Mask.from_pairs([(2, 1), (2, 0)], ["ant", "cat", "dog"])
+    file.write_text("true,given\n2,0\n1,0\n")
+    assert Mask.from_file(file) == Mask.column(3, [0])
+    assert torch.equal(
+        Mask.from_file(file, list("abcd")).indices(), Mask.from_pairs([(2, 0), (1, 0)], 4).indices()
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("true,given\nNA,dog\n\nNA,dgo\n", ["line 4", "'dgo'", "did you mean 'dog'"]),
+        ("NA,dog\ndog,NA\n007,NA\n", ["no header", "true,given"]),
+        ("1,0,0,0\n0,1,1,0\n0,0,1,0\n0,0,0,1\n", ["no header"]),
+        ("true,given\nNA\n", ["line 2", "missing"]),
+        ("true,given\nCat, big,dog\n", ["line 2", "quote"]),
+        ("true,given,from\nNA,dog,NA\n", ["line 1", "same meaning"]),
+        ("true,given,allow\nNA,dog,maybe\n", ["line 2", "'maybe'"]),
+        ("class,group\ndog,a\nDOG,b\n", ["line 3", "line 2"]),
+        (",NA,dog\nNA,0.7,0.3\ndog,0,1\n", ["line 2", "'0.7'"]),
+        ("\n", ["empty"]),
+    ],
+)
+def test_what_cannot_be_read_is_named(file, text, words):
+    file.write_text(text)
+    with raises_naming(ValueError, "mask.csv", *words):
+        Mask.from_file(file, CLASSES)
