@@ -50,6 +50,11 @@ def test_clean_labels_get_no_flips_and_few_suspects():
     assert (findings.score > 0.5).double().mean() < 0.02
 
 
+def test_classes_with_no_sample_take_no_votes():
+    _, outputs, given, _ = simulate(named_noise("tridiagonal", [*map(str, range(3000))]), 500, margin=8.0)
+    assert mf.audit_labels(outputs, given, mf.Mask.tridiagonal(3000)).transition.leak < 0.05
+
+
 def test_advice_adds_what_the_data_insists_on_and_drops_what_never_happens():
     pairs = [pair for pair in NOISE.support.indices().T.tolist() if pair != [4, 5]]
     mask = mf.Mask.from_pairs([*pairs, (0, 9)], NAMES)

@@ -162,7 +162,7 @@ def test_train_streams_large_images_to_a_timm_model(data, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("", "name a --mask or a --noise"),
+        ("--mask lost.csv", "the file lost.csv does not exist"),
         ("--method gan", "unknown method 'gan': choose from clean, f-correction, masking,"),
         ("--method oracle --mask full", "needs a --noise"),
         ("--mask diagonal", "unknown mask 'diagonal': choose from tridiagonal,"),

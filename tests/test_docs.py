@@ -30,6 +30,10 @@ def test_the_example_of_many_classes_learns_and_predicts():
     assert names["classes"].shape == (256, 5)
 
 
+def test_the_audit_example_ranks_every_sample():
+    assert sorted(run(examples("audit.md")[0])["findings"].suspects.tolist()) == list(range(1000))
+
+
 def test_the_mask_example_allows_one_way_flips():
     dense = run(MASK_EXAMPLE)["mask"].to_dense()
     assert dense[0, 1]

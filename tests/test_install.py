@@ -23,7 +23,7 @@ print(json.dumps({"file": mf.__file__, "losses": losses, "backend": backends.cho
 
 def python(*arguments, cwd, check=True, **environment):
     command = [sys.executable, *map(str, arguments)]
-    environment = os.environ | {"MASKING_FAST_CUDA": "0"} | environment
+    environment = os.environ | {"MASKING_FAST_CUDA": "0", "CXXFLAGS": "-O0"} | environment
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

@@ -18,6 +18,7 @@ import masking_fast as mf
 from benchmarks.audit.outputs import HUMAN
 from benchmarks.table import print_head, print_row
 from masking_fast.data.masks import named_mask
+from masking_fast.data.noise import FLIP_RATES
 
 RANKINGS = "self_confidence", "normalized_margin", "confidence_weighted_entropy"
 TOP = 0.25  # of as many samples as there are wrong labels
@@ -42,7 +43,7 @@ def quality(file):
     )
     best = max(precision for precision, _ in theirs), min(misses for _, misses in theirs)
     proposal = ""
-    if file.stem not in HUMAN:
+    if file.stem in FLIP_RATES:
         truth, proposed = named_mask(file.stem, saved["classes"].tolist()), findings.advice.mask
         classes = truth.num_classes
         both = truth.nnz + proposed.nnz - (truth | proposed).nnz - classes
@@ -107,7 +108,21 @@ def memory():
     print(f"\n200,000 × 5,000: {time.perf_counter() - start:.0f} s, {peak / 1024:.0f} MiB beyond the file")
 
 
-def main(folder: Path = Path("build/audit"), timed: bool = True):
+def under_confusions(counts, out):
+    """Simulates a calibrated classifier, and labels drawn from real counts whose rows are true classes."""
+    transition = np.genfromtxt(counts, delimiter=",", skip_header=1)[:, 1:]
+    transition /= transition.sum(1, keepdims=True)
+    rng, classes = np.random.default_rng(0), len(transition)
+    true = rng.integers(classes, size=50_000)
+    evidence = 3 * np.eye(classes)[true] + rng.standard_normal((len(true), classes))
+    chances = torch.tensor(3 * evidence).softmax(1).numpy() @ transition
+    given = (transition.cumsum(1)[true] < rng.random((len(true), 1))).sum(1)
+    np.savez(out, logits=np.log(chances), given=given, true=true)
+
+
+def main(folder: Path = Path("build/audit"), confusions: Path | None = None, timed: bool = True):
+    if confusions:
+        under_confusions(confusions, folder / "simulated")
     print_head(
         "labels",
         "wrong",

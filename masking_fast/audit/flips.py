@@ -12,10 +12,8 @@ from masking_fast.transition import Transition
 
 # A class has this share of its samples vote, or more if they are few, but never more than the last.
 SURE_SHARE, AMPLE_VOTERS, MOST_SHARE = 0.2, 200, 0.7
-FAINT, CERTAIN = (
-    0.2,
-    0.99,
-)  # No vote below this share of a class's top probability, and no ranks above that one.
+FAINT = 0.2  # No vote is cast below this share of the top probability of the class, or of the sample.
+CERTAIN = 0.9  # All above it rank first.
 PSEUDO_SAMPLES = 3
 LEAST_SAMPLES = 2.5  # A flip seen less often would be little but its own sample's excuse.
 MOST_LEAK = 0.9
@@ -36,7 +34,8 @@ class Counts(NamedTuple):
         size = true.bincount(chance, classes)
         voters = (SURE_SHARE * size).clamp(min=AMPLE_VOTERS).minimum(MOST_SHARE * size).clamp(min=1)
         surest = chance.new_zeros(classes).scatter_reduce(0, true, chance, "amax")
-        (kept,) = (chance >= FAINT * surest[true]).nonzero().T
+        in_the_running = (beliefs.probabilities >= FAINT * beliefs.probabilities.amax(0)).flatten()
+        (kept,) = (in_the_running & (chance >= FAINT * surest[true])).nonzero().T
         true, chance = true[kept], chance[kept].clamp(max=CERTAIN)
         keys, order = (true << 32 | (1 - chance).view(torch.int32)).sort()
         true, given = true[order], beliefs.classes[0][kept[order] % beliefs.classes.shape[1]]

@@ -9,7 +9,6 @@ from torch import Tensor, nn, optim
 
 from masking_fast import backends
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.data.errors import InputError
 from masking_fast.data.masks import mask_by_name_or_file
 from masking_fast.data.noise import corrupt, named_noise
 from masking_fast.data.taxonomies import read_taxonomy
@@ -49,9 +48,7 @@ class Task:
 
     def require_mask(self) -> Mask:
         if self.mask is None:
-            raise InputError(
-                "this method needs to know which flips are possible: name a --mask, a --taxonomy or a --noise"
-            )
+            raise ValueError("this method needs a mask, and none was named or learned")
         return self.mask
 
 

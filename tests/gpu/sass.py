@@ -61,15 +61,17 @@ def architectures(path: Path, *, ptx: bool = False) -> set[str]:
     return set(re.findall(r"\.(sm_\w+)\.(?:cubin|ptx)", _dump(path, "-lptx" if ptx else "-lelf")))
 
 
-def kernels(path: Path, architecture: str | None = None) -> list[Kernel]:
-    """A file with code for several architectures needs one named, such as "sm_90"."""
+def kernels(path: Path, architecture: str | None = None, *, code: bool = True) -> list[Kernel]:
+    """A file for several architectures needs one named, such as "sm_90". Reading the `code` is slow."""
     only = ["-arch", architecture] if architecture else []
     usage = {name: map(int, rest) for name, *rest in _RESOURCES.findall(_dump(path, "-res-usage", *only))}
+    if not code:
+        return [Kernel(name, *resources, []) for name, resources in usage.items()]
     found = []
     for listing in _dump(path, "-sass", *only).split("Function : ")[1:]:
         name = listing.split(maxsplit=1)[0]
-        code = [Instruction(int(at, 16), *rest) for at, *rest in _INSTRUCTION.findall(listing)]
-        found.append(Kernel(name, *usage[name], code))
+        lines = [Instruction(int(at, 16), *rest) for at, *rest in _INSTRUCTION.findall(listing)]
+        found.append(Kernel(name, *usage[name], lines))
     return found
 
 

@@ -29,7 +29,7 @@ def launched(request, tmp_path):
         yield kernels
     assert kernels
     for compiled in {id(compiled): compiled for compiled in kernels}.values():
-        kernel = machine_code(compiled, tmp_path)
+        kernel = machine_code(compiled, tmp_path, code=False)
         assert kernel.stack == kernel.local == 0, f"{kernel.name} spills"
         assert compiled.metadata.shared <= SHARED_BYTES
         assert kernel.registers * compiled.metadata.num_warps * 32 <= 2**16

@@ -37,8 +37,8 @@ def compiling(capability):
         yield launched
 
 
-def machine_code(compiled, folder):
+def machine_code(compiled, folder, code=True):
     path = folder / "kernel.cubin"
     path.write_bytes(compiled.asm["cubin"])
-    (kernel,) = sass.kernels(path)
+    (kernel,) = sass.kernels(path, code=code)
     return kernel
