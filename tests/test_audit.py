@@ -51,7 +51,7 @@ def test_clean_labels_get_no_flips_and_few_suspects():
 
 
 def test_classes_with_no_sample_take_no_votes():
-    _, outputs, given, _ = simulate(named_noise("tridiagonal", [*map(str, range(3000))]), 500, margin=8.0)
+    outputs, _, given, _ = simulate(named_noise("tridiagonal", [*map(str, range(3000))]), 500, margin=8.0)
     assert mf.audit_labels(outputs, given, mf.Mask.tridiagonal(3000)).transition.leak < 0.05
 
 
@@ -106,7 +106,7 @@ def test_extreme_outputs_give_finite_findings(outputs, mask, count):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"labels": GIVEN[1:]}, ["labels", "6,000", "5999"]),
+        ({"labels": GIVEN[1:]}, ["labels", "6,000", "5,999"]),
         ({"labels": GIVEN.index_fill(0, torch.tensor(7), 20)}, ["labels", "20", "row 7"]),
         ({"labels": GIVEN.index_fill(0, torch.tensor(7), -1)}, ["-1", "row 7"]),
         ({"labels": ["cat"] * 6000}, ["labels", "class number"]),

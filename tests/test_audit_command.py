@@ -69,7 +69,7 @@ def test_safetensors_in_bfloat16(files):
     [
         ("logits.npy", np.array([{}], dtype=object), ["logits.npy", "plain array"]),
         ("logits.npy", np.full((3000, 6), np.nan), ["not finite", "row 0"]),
-        ("labels.npy", GIVEN[1:], ["labels.npy", "3,000", "2999"]),
+        ("labels.npy", GIVEN[1:], ["labels.npy", "3,000", "2,999"]),
         ("labels.npy", GIVEN + 1, ["labels.npy", "6"]),
     ],
 )
@@ -142,3 +142,41 @@ def test_train_learns_a_mask_saves_it_and_takes_it_back(tmp_path):
 
     succeed("train", *options, "--out", tmp_path / "again", "--mask", run / "mask.csv")
     assert metrics_of(tmp_path / "again")["history"] == metrics_of(run)["history"]
+
+
+def test_a_model_that_memorises_still_learns_the_mask_and_an_edit_of_it_is_kept(tmp_path):
+    rng, true = np.random.default_rng(0), np.arange(600) % 3
+    features = 0.3 * rng.normal(size=(3, 700))[true] + rng.normal(size=(600, 700))
+    given = np.where(rng.random(600) < 0.3, (true + 1) % 3, true)
+    for name, array in {
+        "train": features,
+        "train_labels": given,
+        "test": features,
+        "test_labels": true,
+    }.items():
+        np.save(tmp_path / name, array)
+    run, arguments = tmp_path / "run", ("train", tmp_path, "--out", tmp_path / "run", "--epochs", 5)
+    succeed(*arguments)
+    assert mf.Mask.from_file(run / "mask.csv") == mf.Mask.from_pairs([(0, 1), (1, 2), (2, 0)], 3)
+    assert "drop" not in {row["advice"] for row in rows_of(run / "advice.csv")}
+
+    (run / "metrics.json").unlink()
+    (run / "mask.csv").write_text("true,given\n0,2\n")
+    assert "has been edited" in " ".join(succeed(*arguments).split())
+    assert (run / "mask.csv").read_text() == "true,given\n0,2\n"
+
+
+def test_a_folder_of_another_run_is_refused_before_a_mask_is_learned(tmp_path):
+    arguments = "train", write_class_folders(tmp_path / "data"), "--out", tmp_path / "run", "--epochs", 1
+    succeed(*arguments, "--mask", "full")
+    assert "--mask full, not left out" in error_of(command(*arguments))
+    assert not (tmp_path / "run" / "proposal").exists()
+
+
+@pytest.mark.parametrize("header", ["", "label\n", "id,label\n"])
+def test_labels_as_text_and_images_that_are_missing(files, header):
+    lines = (f"doc{row},{label}" if "," in header else str(label) for row, label in enumerate(GIVEN.tolist()))
+    (files / "labels.txt").write_text(header + "\n".join(lines))
+    assert audit("--data", ".", labels="labels.txt").exit_code == 0
+    first = rows_of(files / "out" / "suspects.csv")[0]["sample"].removeprefix("doc")
+    assert int(first) == mf.audit_labels(OUTPUTS.log(), GIVEN).suspects[0]

@@ -21,6 +21,9 @@ from masking_fast.train import demo, trackers
 RUN_FILES = {
     "metrics.json",
     "transition.csv",
+    "advice.csv",
+    "suspects.csv",
+    "report.html",
     "labels.csv",
     "model.safetensors",
     "run.json",

@@ -144,3 +144,12 @@ class TestLabelsOverClassFolders:
     def test_a_bad_row_is_named(self, root, row, message):
         with pytest.raises(InputError, match=re.escape(f"labels.csv, line 2: {message}")):
             read(root, f"path,label\n{row}", "labels.csv")
+
+
+def test_a_test_image_that_the_training_list_names_through_a_link_is_left_out(tmp_path):
+    write_images(tmp_path / "store", [f"{row}.png" for row in range(4)], [0, 1, 0, 1])
+    (data := tmp_path / "data").mkdir()
+    (data / "images").symlink_to(tmp_path / "store")
+    (data / "train.txt").write_text("".join(f"{tmp_path}/store/{row}.png {row % 2}\n" for row in range(4)))
+    (data / "test.txt").write_text("images/2.png 0\nimages/3.png 1\n")
+    assert len(read_dataset(str(data)).train) == 2

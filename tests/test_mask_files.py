@@ -20,10 +20,10 @@ SAVED = {
     ),
     "typed": ('# so far\ntrue  given\nNA  007\n"Cat, big" dog\ndog "Cat, big"\n', FLIPS),
     "switched": (
-        "true\tgiven\tallow\nNA\t007\tYes\ndog\tNA\tno\nCat, big\tdog\tx\ndog\tCat, big\t1\n",
+        "true\tgiven\tAllow?\nNA\t007\tYes\ndog\tNA\tno\nCat, big\tdog\tx\ndog\tCat, big\t1\n",
         FLIPS,
     ),
-    "groups": ("Group|Class\nPets|dog\npets|Cat, big\n|NA\n", GROUPS),
+    "groups": ("Class group list\nGroup|Class\nPets|dog\npets|Cat, big\n-|NA\n-|007\n", GROUPS),
     "matrix": (";NA;007;Cat, big;dog\nNA;1;1;;\n007;;1;;\nCat, big;0;0;1;1\ndog;;;1\n", FLIPS),
     "shuffled matrix": (
         "Flips;;;;\ntrue\\given;DOG;007;NA;Cat, big;\n007;;;;\ndog;;;;x\nNA;;1,0;;\nCat, big;TRUE;;;\n",
@@ -34,7 +34,7 @@ SAVED = {
         FLIPS,
     ),
     "transposed matrix": (
-        "given \\ true;NA;007;Cat, big;dog\nNA;;;;\n007;1;;;\nCat, big;;;;1\ndog;;;1;\n",
+        "noisy \\ true;NA;007;Cat, big;dog\nNA;;;;\n007;1;;;\nCat, big;;;;1\ndog;;;1;\n",
         FLIPS,
     ),
 }
@@ -55,6 +55,8 @@ def test_as_people_save_it(file, form, encoding):
 
 NAMES = [
     "z",
+    ",",
+    ";",
     "NA",
     "007",
     "7",
@@ -82,6 +84,15 @@ def test_a_written_mask_reads_back(file, size, density, seed, named):
     mask.to_file(file)
     assert Mask.from_file(str(file)) == mask == Mask.from_file(file, mask.classes or size)
     assert '"=' not in file.read_text(encoding="utf-8")
+
+
+def test_classes_that_have_the_names_of_columns_or_of_other_numbers(file):
+    file.write_text("class,family,work\nfamily,1,1\nwork,0,1\n")
+    assert Mask.from_file(file) == Mask.from_pairs([(0, 1)], ["family", "work"])
+    (mask := Mask.column(["2", "1", "0"], [0])).to_file(file)
+    assert Mask.from_file(file) == mask
+    with raises_naming(ValueError, "' a'"):
+        Mask.full([" a", "a"]).to_file(file)
 
 
 def test_format_1_stays_readable_and_a_later_one_is_refused(file):
@@ -115,9 +126,17 @@ def test_with_no_classes_given_pairs_are_sorted_and_numbers_are_class_numbers(fi
         ("class,group\ndog,a\nDOG,b\n", ["line 3", "line 2"]),
         (",NA,dog\nNA,0.7,0.3\ndog,0,1\n", ["line 2", "'0.7'"]),
         ("\n", ["empty"]),
+        ("1,1,0\n0,1,0\n1,0,1\n", ["no header"]),
+        ("0,1\n1,0\n2,1\n", ["no header"]),
+        ("    NA dog\nNA  x  x\ndog    x\n", ["line 3", "write 0"]),
+        ("given (columns); true (rows),NA,dog\nNA,1,1\ndog,0,1\n", ["line 1", "rows first"]),
+        (",NA,dog\nNA,✓,\ndog,,✓\n", ["line 2", "✓"]),
+        ("true,given,ok\nNA,dog,no\n", ["'ok'", "allow"]),
+        ("true,given,allow\nNA,dog,yes\ndog,NA\n", ["line 3", "allow"]),
+        ("true,given,allow\nNA,dog,yes\nna,dog,no\n", ["line 3", "line 2"]),
     ],
 )
 def test_what_cannot_be_read_is_named(file, text, words):
-    file.write_text(text)
+    file.write_text(text, encoding="utf-8")
     with raises_naming(ValueError, "mask.csv", *words):
         Mask.from_file(file, CLASSES)

@@ -18,11 +18,13 @@ TRANSITION, ADVICE, SUSPECTS, REPORT = FILES = "transition.csv", "advice.csv", "
 _ROWS = 2**16  # that become Python objects at a time
 
 
-def save(findings: Findings, folder: Path, subject: report.Subject) -> None:
-    write_whole(folder / TRANSITION, _transition(findings.transition, subject.classes))
+def save(findings: Findings, folder: Path, subject: report.Subject, stored: Transition | None = None) -> None:
+    """`stored` is a run's own transition, where that is not the one that its audit found."""
+    page = report.page(findings, subject)
+    write_whole(folder / TRANSITION, _transition(stored or findings.transition, subject.classes))
     write_whole(folder / ADVICE, _advice(findings.advice, subject.classes))
     write_whole(folder / SUSPECTS, _suspects(findings, subject))
-    write_whole(folder / REPORT, report.page(findings, subject).encode(errors="backslashreplace"))
+    write_whole(folder / REPORT, page.encode(errors="backslashreplace"))
 
 
 def _rows(order: Tensor, *columns: Tensor) -> Iterator[tuple[Any, ...]]:

@@ -25,6 +25,7 @@ class Subject:
     samples: Sequence[str | int]
     picture: Callable[[int], bytes | None] = lambda row: None
     history: Sequence[dict[str, float]] = field(default_factory=list)
+    seen: bool = False  # whether the model is known to have trained on these labels
 
 
 def page(findings: Findings, subject: Subject) -> str:
@@ -46,8 +47,8 @@ def page(findings: Findings, subject: Subject) -> str:
         jpeg = subject.picture(row)
         return {
             "name": subject.samples[row],
-            "given": names[findings.given[row]],
-            "suggested": names[findings.suggested[row]],
+            "given": names[int(findings.given[row])],
+            "suggested": names[int(findings.suggested[row])],
             "score": float(findings.score[row]),
             "picture": jpeg and base64.b64encode(jpeg).decode(),
         }

@@ -34,6 +34,11 @@ class Shortlist(NamedTuple):
         probabilities = (torch.cat([given, others], 1) - shift).clamp(min=_LEAST_LOG).exp() / total
         return cls(torch.cat([labels[:, None], classes], 1).T, probabilities.T)
 
+    def in_order(self, rows: Tensor) -> "Shortlist":
+        """`rows` says which sample each of the present ones is."""
+        order = rows.argsort()
+        return Shortlist(self.classes[:, order], self.probabilities[:, order])
+
     @classmethod
     def join(cls, parts: Iterable["Shortlist"]) -> "Shortlist":
         return cls(*(torch.cat(column, 1) for column in zip(*parts, strict=True)))

@@ -60,6 +60,8 @@ def _tensor(file: Path, names: Sequence[str]) -> np.ndarray:
 
 def class_numbers(name: str, labels: Any, rows: int, classes: int | None = None) -> Tensor:
     array = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    if array.ndim == 1 and len(array) != rows:
+        raise InputError(f"{name} has {len(array):,} labels for {rows:,} rows")
     if array.shape not in ((rows,), (rows, 1)) or array.dtype.kind not in "iuf":
         raise InputError(
             f"{name} must have a class number for each of {rows:,} rows, "

@@ -25,9 +25,12 @@ def content(source: ImageSource) -> bytes:
         raise InputError(f"cannot read the image {source}: {cause}") from error
 
 
-def thumbnail(source: ImageSource, side: int = 160) -> bytes:
-    """A JPEG that fits in a square."""
-    image, stored = Image.fromarray(decode(source, at_least=side)), io.BytesIO()
+def thumbnail(source: ImageSource, side: int = 160) -> bytes | None:
+    """A JPEG that fits in a square, if the image can be read."""
+    try:
+        image, stored = Image.fromarray(decode(source, at_least=side)), io.BytesIO()
+    except InputError:
+        return None
     image.thumbnail((side, side))
     image.save(stored, "JPEG", quality=85)
     return stored.getvalue()

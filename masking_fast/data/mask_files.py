@@ -29,8 +29,9 @@ PAIR_COLUMNS = (
     ("given", "givenlabel", "noisy", "noisylabel", "to"),
 )
 GROUP_COLUMNS = ("class", "classname", "name", "label"), ("group", "superclass", "family")
-SWITCH_COLUMNS = "allow", "allowed"
+SWITCH_COLUMNS = "allow", "allowed", "possible"
 YES, NO = {"1", "x", "y", "yes", "true"}, {"", "0", "-", ".", "n", "no", "false"}
+NO_GROUP = "", "-", "none", "n/a"
 _STAMP = re.compile(r"#? *masking-fast mask, format (\d+)")
 
 Table = list[tuple[int, list[str]]]  # each line's number and cells
@@ -43,6 +44,12 @@ class Contents(NamedTuple):
 
 
 def pairs(cells: Tensor, names: Sequence[Any]) -> bytes:
+    if padded := [
+        name
+        for name in names
+        if isinstance(name, str) and (not name or name != name.strip() or not name.isprintable())
+    ]:
+        raise ValueError(f"a mask file cannot keep the class name {padded[0]!r}")
     flips = ((names[true], names[given]) for true, given in cells.T.tolist() if true != given)
     return table_bytes("true,given", chain(zip(names, names, strict=True), flips))
 
@@ -52,19 +59,41 @@ def read(file: Path, classes: list[str] | None) -> Contents:
     if (stamp := _STAMP.search(lines[0][1])) and int(stamp[1]) != FORMAT_VERSION:
         raise InputError(f"{file} has format {stamp[1]}, and this release reads format {FORMAT_VERSION}")
     lines = [(number, line) for number, line in lines if not line.startswith(COMMENT)]
+    if square := _find_matrix(lines):  # First, since its classes may have the names of columns.
+        return _matrix(file, *square, classes)
     for start, (_, line) in enumerate(lines[:MOST_TITLE_LINES]):
         for separator in SEPARATORS:
-            header = [re.sub(r"[\s_-]", "", cell).lower() for cell in split_cells(line[:1000], separator)]
+            header = [re.sub(r"[\W_]", "", cell).lower() for cell in split_cells(line[:1000], separator)]
+            if separator == " " and not {*header} <= {*chain(*PAIR_COLUMNS, *GROUP_COLUMNS, SWITCH_COLUMNS)}:
+                continue  # a title
             for kinds, reader in ((PAIR_COLUMNS, _pairs), (GROUP_COLUMNS, _groups)):
                 columns = [[i for i, name in enumerate(header) if name in kind] for kind in kinds]
-                if all(columns) and (separator != " " or len(header) <= 3):
+                if all(columns):
                     if any(len(found) > 1 for found in columns):
                         raise line_error(file, lines[start][0], "two columns have the same meaning")
-                    switch = [i for i, name in enumerate(header) if name in SWITCH_COLUMNS][:1]
-                    body = [row for row in lines[start + 1 :] if row[1] != line]
-                    picked = _columns(file, _table(body, separator), len(header), [*chain(*columns), *switch])
-                    return reader(file, picked, classes)
-    return _matrix(file, lines, classes)
+                    body = _table([row for row in lines[start + 1 :] if row[1] != line], separator)
+                    wanted = [*chain(*columns), *_switch(file, header, body, [*chain(*columns)])]
+                    return reader(file, _columns(file, body, len(header), wanted), classes)
+    raise InputError(
+        f"{file} has no header: start pairs with true,given and groups with class,group, "
+        "or name the same classes, once each, along the top and down the first column of a matrix"
+    )
+
+
+def _switch(file: Path, header: list[str], body: Table, taken: list[int]) -> list[int]:
+    """The column that turns lines on and off, if there is one."""
+    named = [i for i, name in enumerate(header) if name in SWITCH_COLUMNS][:1]
+    for column in [] if named else {*range(len(header))} - {*taken}:
+        if (
+            "no" in (words := {cell.lower() for _, cells in body for cell in cells[column : column + 1]})
+            and words <= YES | NO
+        ):
+            raise InputError(
+                f"{file} has yes and no in its column {header[column]!r}: name it allow, or remove it"
+            )
+    if named and (short := [number for number, cells in body if len(cells) <= named[0]]):
+        raise line_error(file, short[0], "the line ends before the column allow: write yes or no there")
+    return named
 
 
 def _table(lines: list[tuple[int, str]], separator: str) -> Table:
@@ -107,6 +136,10 @@ def _own_classes(file: Path, listed: Sequence[str], named: Sequence[str] = ()) -
     )
     if not classes:
         raise InputError(f"{file} names no class")
+    return classes
+
+
+def _by_number(classes: list[str]) -> list[str]:
     return in_order(classes) if {*classes} == {*map(str, range(len(classes)))} else classes
 
 
@@ -115,57 +148,72 @@ def _pairs(file: Path, table: Table, classes: list[str] | None) -> Contents:
     classes = classes or _own_classes(file, stays, [name for _, cells in table for name in cells[:2]])
     found = torch.stack([_numbers(file, table, column, classes) for column in (0, 1)], 1)
     allowed = [len(cells) == 2 or _is_on(file, number, cells[2]) for number, cells in table]
+    first: dict[tuple[int, ...], tuple[int, bool]] = {}
+    for pair, (number, _), on in (
+        zip(map(tuple, found.tolist()), table, allowed, strict=True) if not all(allowed) else ()
+    ):
+        if (earlier := first.setdefault(pair, (number, on)))[1] != on:
+            raise line_error(file, number, f"line {earlier[0]} says the opposite of this flip")
     return Contents(classes, found[torch.tensor(allowed, dtype=torch.bool)])
 
 
 def _groups(file: Path, table: Table, classes: list[str] | None) -> Contents:
     """A class with no group, or no line, has no flips."""
-    classes = classes or _own_classes(file, [cells[0] for _, cells in table])
+    classes = classes or _by_number(_own_classes(file, [cells[0] for _, cells in table]))
     first: dict[int, tuple[int, str]] = {}
     for own, (number, cells) in zip(_numbers(file, table, 0, classes).tolist(), table, strict=True):
         earlier, group = first.setdefault(own, (number, loose_key(cells[1])))
         if group != loose_key(cells[1]):
             raise line_error(file, number, f"{cells[0]!r} has another group on line {earlier}")
-    groups = [first.get(own, (0, ""))[1] or own for own in range(len(classes))]
+    groups = [
+        own if (group := first.get(own, (0, ""))[1]) in NO_GROUP else group for own in range(len(classes))
+    ]
     return Contents(classes, torch.empty(0, 2), groups)
 
 
-def _matrix(file: Path, lines: list[tuple[int, str]], classes: list[str] | None) -> Contents:
-    """Its header is the line with as many names as there are lines below it."""
+def _find_matrix(lines: list[tuple[int, str]]) -> tuple[int, list[str], Table, bool] | None:
+    """Its header ends with the names that start the lines below it. Also, whether spaces part its cells."""
     for separator in SEPARATORS:
         for start, (number, line) in enumerate(lines[:MOST_TITLE_LINES]):
             header, size = _table([(number, line)], separator)[0][1], len(lines) - start - 1
             while header and not header[-1]:
                 header.pop()
-            if size < 2 or len(header) < size or any(header[: -size - 1]):
+            if size < 2 or len(header) < size or any(header[: -size - 1]) or {*header} <= {"0", "1"}:
                 continue
-            rows = _table(lines[start + 1 :], separator)
             margin = max(len(header) - size - 1, 0)
-            rows = _columns(file, rows, margin + size + 1, list(range(margin, margin + size + 1)))
-            names, corner = header[-size:], header[-size - 1] if len(header) > size else ""
-            if (
-                len({*names}) == size
-                and len({cells[0] for _, cells in rows}) == size
-                and _looks_on_or_off(rows)
-            ):
-                return _cells(file, [(number, [name]) for name in names], rows, corner, classes)
-    raise InputError(
-        f"{file} has no header: start pairs with true,given and groups with class,group, "
-        "or name the classes along the top and the side of a square matrix"
-    )
+            rows = [(n, cells[margin:] or [""]) for n, cells in _table(lines[start + 1 :], separator)]
+            down, across = (
+                [*map(loose_key, names)] for names in ([cells[0] for _, cells in rows], header[-size:])
+            )
+            if len({*down} ^ {*across}) <= 2 * (size > 3):  # One slip gets its own message.
+                return number, ["", *header][-size - 1 :], rows, separator == " "
+    return None
 
 
-def _looks_on_or_off(rows: Table) -> bool:
-    return all(loose_key(cell) in YES | NO or cell[0].isdigit() for cell in rows[0][1][1:])
-
-
-def _cells(file: Path, top: Table, rows: Table, corner: str, classes: list[str] | None) -> Contents:
-    classes = classes or _own_classes(file, [cells[0] for _, cells in rows])
-    down, across = _numbers(file, rows, 0, classes), _numbers(file, top, 0, classes)
-    on = {
-        cell: _is_on(file, number, cell)
-        for cell, number in {c: n for n, cells in rows[::-1] for c in cells[1:]}.items()
-    }
+def _matrix(
+    file: Path, number: int, header: list[str], rows: Table, spaced: bool, classes: list[str] | None
+) -> Contents:
+    if spaced and (short := [line for line, cells in rows if len(cells) < len(header)]):
+        raise line_error(file, short[0], "spaces cannot mark a blank cell: write 0 there")
+    rows = _columns(file, rows, len(header), [*range(len(header))])
+    classes = classes or _by_number(_own_classes(file, [cells[0] for _, cells in rows]))
+    top = [(number, [name]) for name in header[1:]]
+    down, across = (_numbers(file, table, 0, classes) for table in (rows, top))
+    if sorted(down.tolist()) != sorted({*across.tolist()}):
+        raise line_error(file, number, "the classes along the top are not those down the side, once each")
+    first_line = {cell: line for line, cells in reversed(rows) for cell in cells[1:]}
+    on = {cell: _is_on(file, line, cell) for cell, line in first_line.items()}
     row, column = torch.tensor([[on[cell] for cell in cells[1:]] for _, cells in rows]).nonzero().T
     found = torch.stack([down[row], across[column]], 1)
-    return Contents(classes, found.flip(1) if re.match(r"given\W.*true", corner, re.IGNORECASE) else found)
+    return Contents(classes, found.flip(1) if _is_transposed(file, number, header[0]) else found)
+
+
+def _is_transposed(file: Path, number: int, corner: str) -> bool:
+    """A corner such as `true \\ given` names the rows first."""
+    words = re.findall(r"[a-z]+", corner.lower())
+    roles = [word in PAIR_COLUMNS[1] for word in words if word in chain(*PAIR_COLUMNS)]
+    if roles and (any(word.startswith("col") for word in words) or roles == [True]):
+        raise line_error(
+            file, number, f"{corner!r} leaves open which way flips go: write true \\ given, rows first"
+        )
+    return bool(roles) and roles[0]

@@ -1,6 +1,9 @@
 """From the command's `DATA` and `--labels` to a data set that trains on no held-out image."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -69,12 +72,21 @@ def _held_out(dataset: Dataset) -> set[str]:
 
 
 def _without_held_out(dataset: Dataset) -> Dataset:
-    held_out, notes = _held_out(dataset), list(dataset.notes)
+    notes, real = list(dataset.notes), cache(os.path.realpath)
+
+    def identities(split: Split) -> Sequence[str]:
+        """A file is the same through any link to its folder."""
+        if not isinstance(split.images[0], str):
+            return split.names
+        parts = (str(path).rpartition(os.sep) for path in split.images)
+        return [real(folder + separator) + os.sep + name for folder, separator, name in parts]
+
+    held_out = {name for split in (dataset.test, dataset.validation) if split for name in identities(split)}
 
     def trainable(split: Split) -> Split:
-        if held_out.isdisjoint(split.names):
+        if held_out.isdisjoint(names := identities(split)):
             return split
-        kept = split.select([row for row, name in enumerate(split.names) if name not in held_out])
+        kept = split.select([row for row, name in enumerate(names) if name not in held_out])
         if not kept:
             raise InputError(f"every image in {split.list_file} is a validation or test image too")
         notes.append(

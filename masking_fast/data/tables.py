@@ -16,7 +16,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
-PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "sample")
+PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "sample", "id")
 LABEL_HEADERS = ("label", "given", "class", "category", "target")
 SEPARATORS = ",;\t| "
 COMMENT = "# "
@@ -67,7 +67,7 @@ def line_error(file: Path, line: int, problem: str) -> InputError:
 def read_lines(file: Path) -> list[tuple[int, str]]:
     """The lines that say something, with their numbers. A spreadsheet saves an empty row as separators."""
     lines = enumerate(read_text(file).split("\n"), start=1)
-    said = [(number, line) for number, line in lines if line.strip(_BLANK + '"')]
+    said = [(number, line) for number, line in lines if line.replace('""', "").strip(_BLANK)]
     if not said:
         raise InputError(f"{file} is empty")
     return said

@@ -23,7 +23,7 @@ from masking_fast.train.findings import audit_run
 from masking_fast.train.folder import RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.loop import Loop, Position
-from masking_fast.train.method import Task
+from masking_fast.train.method import Task, names_a_mask
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import ModelCard
 from masking_fast.train.recipe import choose_recipe
@@ -68,7 +68,7 @@ class Experiment:
         self.card = self.recipe.card(dataset.classes)
         if self.method.default_estimate is None:
             for name in ("estimate", "noisy_run"):
-                if getattr(settings, name) is not None and (name == "estimate" or learned is None):
+                if getattr(settings, name) is not None:
                     raise InputError(
                         f"{settings.method} starts from no noisy run, so it takes no {flag(name)}"
                     )
@@ -83,7 +83,9 @@ class Experiment:
     def identity(self) -> dict[str, Any]:
         """All that decides the weights."""
         chosen = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
-        if self.method.uses_mask and chosen["mask"] not in MASKS:  # A file may move, but not change.
+        if self.method.uses_mask and not names_a_mask(self.dataset, self.settings):
+            chosen["mask"] = "left out"
+        elif self.method.uses_mask and chosen["mask"] not in MASKS:  # A file may move, but not change.
             chosen |= {"mask": None, "mask_digest": self.task.require_mask().digest().hex()}
         return {"data_digest": self.dataset.digest, "processes": ranks.world().num_processes, **chosen}
 

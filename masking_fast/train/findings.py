@@ -1,6 +1,9 @@
 """An audit of the labels that a run has trained on, by its own classifier."""
 
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from masking_fast.audit.findings import Findings, examine
 from masking_fast.audit.shortlist import Shortlist
@@ -12,18 +15,25 @@ from masking_fast.train.method import Method
 from masking_fast.transition import Transition
 
 
-def audit_run(classifier: Classifier, images: Pipeline, method: Method, transition: Transition) -> Findings:
-    """Each process scores its own rows."""
-    labels = method.split().labels
+def shortlist_of(classifier: Classifier, images: Pipeline, labels: Tensor) -> Shortlist:
+    """Each process scores its own rows, and all get the whole."""
 
-    def own() -> list[tuple[torch.Tensor, Shortlist]]:
+    def own() -> list[tuple[Tensor, Shortlist]]:
         batches = classifier.predictions(images, ranks.own_rows(len(labels)))
         return [(rows, Shortlist.of_logits(logits, labels[rows])) for rows, logits in batches]
 
     rows, parts = zip(*(batch for batches in ranks.on_each(own) for batch in batches), strict=True)
-    order = torch.cat(rows).argsort()
-    listed = Shortlist(*(column[:, order] for column in Shortlist.join(parts)))
-    identity, mask = Mask.identity(classifier.card.classes), method.task.mask
-    return examine(
-        listed, identity, mask, method.predicts_labels, None if method.predicts_labels else transition
+    return Shortlist.join(parts).in_order(torch.cat(rows))
+
+
+def audit_run(classifier: Classifier, images: Pipeline, method: Method, transition: Transition) -> Findings:
+    """It advises dropping no flip, as one that the classifier has memorised would seem never to happen."""
+    listed, identity = (
+        shortlist_of(classifier, images, method.split().labels),
+        Mask.identity(classifier.card.classes),
     )
+    trusted = method.default_estimate is None and not method.predicts_labels
+    found = examine(
+        listed, identity, method.task.mask, method.predicts_labels, transition if trusted else None
+    )
+    return replace(found, advice=replace(found.advice, drop=torch.zeros_like(found.advice.drop)))

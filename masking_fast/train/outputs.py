@@ -6,6 +6,7 @@ from pathlib import Path
 
 from masking_fast.audit import outputs as audit_outputs
 from masking_fast.audit.report import Subject
+from masking_fast.data.dataset import Split
 from masking_fast.data.features import Features
 from masking_fast.data.files import write_whole
 from masking_fast.data.images import thumbnail
@@ -19,18 +20,20 @@ def save(result: Result, folder: Path) -> None:
     """metrics.json comes last, so that it marks a complete run."""
     write_whole(folder / MODEL, serialise_classifier(result.model, result.card))
     write_whole(folder / LABELS, _labels(result))
-    audit_outputs.save(replace(result.findings, transition=result.transition), folder, _subject(result))
-    write_whole(folder / METRICS, (json.dumps(result.metrics, indent=2) + "\n").encode())
+    metrics = result.metrics
+    subject = subject_of(
+        result.split, result.card.classes, metrics["settings"]["data"], f"a {metrics['method']} run"
+    )
+    subject = replace(subject, history=metrics["history"], seen=True)
+    audit_outputs.save(result.findings, folder, subject, result.transition)
+    write_whole(folder / METRICS, (json.dumps(metrics, indent=2) + "\n").encode())
 
 
-def _subject(result: Result) -> Subject:
-    split, metrics = result.split, result.metrics
-
+def subject_of(split: Split, classes: list[str], data: str | None, judge: str) -> Subject:
     def picture(row: int) -> bytes | None:
-        return None if isinstance(split.images, Features) else split.read(row, thumbnail)
+        return None if isinstance(split.images, Features) else thumbnail(split.images[row])
 
-    title = f"{Path(metrics['settings']['data'] or 'the data').name}, by a {metrics['method']} run"
-    return Subject(title, result.card.classes, split.names, picture, metrics["history"])
+    return Subject(f"{Path(data or 'the data').name}, by {judge}", classes, split.names, picture)
 
 
 def _labels(result: Result) -> bytes:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from masking_fast.audit.outputs import ADVICE
 from masking_fast.data.dataset import Dataset
 from masking_fast.data.errors import InputError
 from masking_fast.data.sources import read_dataset
@@ -11,11 +10,12 @@ from masking_fast.mask import Mask
 from masking_fast.train import outputs, ranks
 from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment
-from masking_fast.train.folder import MASK, MODEL, RunFolder
+from masking_fast.train.folder import MODEL, RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.method import names_a_mask
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import LINEAR
+from masking_fast.train.proposal import learned_mask
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
 
@@ -38,37 +38,29 @@ def load_data(settings: Settings) -> Dataset:
 def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> dict[str, Any]:
     """Start, continue or find finished the run in `out`, and return its metrics."""
     folder, log = RunFolder(out), loader.progress.console.print
-    place = Path(settings.noisy_run or out / "noisy")
     learns_mask = method_class(settings.method).uses_mask and not names_a_mask(dataset, settings)
     experiment = Experiment(dataset, settings, Mask.identity(dataset.classes) if learns_mask else None)
 
-    def noisy_file(name: str) -> bytes:
-        train_in(place, dataset, experiment.noisy_settings(), loader)
-        if (stored := RunFolder(place).read(name)) is None:
-            raise InputError(f"the noisy run in {place} has lost its {name}")
+    def noisy_model(place: Path, data: Dataset) -> bytes:
+        train_in(place, data, experiment.noisy_settings(), loader)
+        if (stored := RunFolder(place).read(MODEL)) is None:
+            raise InputError(f"the noisy run in {place} has lost its {MODEL}")
         return stored
 
-    def noisy_model() -> bytes:
+    def start() -> bytes:
+        place = Path(settings.noisy_run or out / "noisy")
         log(f"{settings.method} starts from the noisy run in {place}")
-        return noisy_file(MODEL)
-
-    if learns_mask:
-        log(f"no mask is named, so the noisy run in {place} proposes one")
-        noisy_file(ADVICE)
-        experiment = Experiment(
-            dataset, settings, ranks.on_main(lambda: Mask.from_file(place / ADVICE, dataset.classes))
-        )
+        return noisy_model(place, dataset)
 
     with folder.claimed(experiment.identity(), to_toml(experiment.settings)):
         if (metrics := folder.metrics()) is not None:
             log(f"the run in {out} is finished already")
             return metrics
+        if learns_mask:
+            experiment = Experiment(dataset, settings, learned_mask(out, experiment, loader, noisy_model))
         for line in _summary(experiment):
             log(line)
-        if learns_mask:
-            ranks.on_main(lambda: experiment.task.require_mask().to_file(out / MASK))
-            log(f"that mask is saved for review in {out / MASK}")
-        result = experiment.run(loader, folder, noisy_model, log)
+        result = experiment.run(loader, folder, start, log)
         ranks.on_main(lambda: outputs.save(result, out))
     return result.metrics
 
