@@ -11,7 +11,7 @@
 
 #include "../maths/scalar.h"
 
-#define MF_LAMBDA __attribute__((always_inline))
+#define MF_LAMBDA MF_ALWAYS
 
 namespace mf::MF_ISA {
 

@@ -6,10 +6,17 @@
 #include <cfloat>
 #include <cmath>
 
+// Forced inlining would make a checking build take minutes.
+#if defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)
+#define MF_ALWAYS __attribute__((always_inline))
+#else
+#define MF_ALWAYS
+#endif
+
 #ifdef __CUDACC__
 #define MF_INLINE __host__ __device__ __forceinline__
 #else
-#define MF_INLINE inline __attribute__((always_inline))
+#define MF_INLINE inline MF_ALWAYS
 #endif
 
 namespace mf {
