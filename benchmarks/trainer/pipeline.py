@@ -24,8 +24,8 @@ from masking_fast.data.sources import read_dataset
 from masking_fast.train.models import ModelCard
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-PHOTOS = {(500, 375): 1024, (1600, 1200): 512}  # The width and height, and how many.
-CIFAR_IMAGES = 10_000
+PHOTOS = {(500, 375): 512, (1600, 1200): 128}  # The width and height, and how many.
+CIFAR_IMAGES = 5_000
 
 
 def write_photos(root, size, count):
@@ -59,7 +59,7 @@ def compare(name, root, count, side, batch, crop, workers):
 
     kept = opened()
     contestants = {"peer": lambda: deque(peer, maxlen=0), "first": lambda: epoch(opened())}
-    theirs, *ours = median_seconds(contestants | {"later": lambda: epoch(kept)}, turns=3, warm_up=0).values()
+    theirs, *ours = median_seconds(contestants | {"later": lambda: epoch(kept)}, turns=7, warm_up=0).values()
     print_row(name, f"{count / theirs:,.0f}", *(f"{count / own:,.0f} ({theirs / own:.1f}×)" for own in ours))
 
 
