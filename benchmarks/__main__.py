@@ -33,7 +33,7 @@ def measure_memory(suite, pattern):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a few cases: about one minute, not five")
+    parser.add_argument("--quick", action="store_true", help="a few cases: about one minute, not eight")
     parser.add_argument("-k", "--filter", default="", metavar="REGEX", help="only cases whose name matches")
     parser.add_argument("--list", action="store_true", help="print the names of the cases, and stop")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")

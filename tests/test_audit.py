@@ -55,6 +55,11 @@ def test_classes_with_no_sample_take_no_votes():
     assert mf.audit_labels(outputs, given, mf.Mask.tridiagonal(3000)).transition.leak < 0.05
 
 
+def test_ten_samples_a_class_and_no_mask_still_rank_the_wrong_labels_first():
+    _, outputs, given, true = simulate(named_noise("block", [*map(str, range(500))]), 5000, margin=6.0)
+    assert share_wrong_at_the_top(mf.audit_labels(outputs, given).suspects, given, true) > 0.97
+
+
 def test_advice_adds_what_the_data_insists_on_and_drops_what_never_happens():
     pairs = [pair for pair in NOISE.support.indices().T.tolist() if pair != [4, 5]]
     mask = mf.Mask.from_pairs([*pairs, (0, 9)], NAMES)

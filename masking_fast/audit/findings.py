@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from masking_fast.audit.advice import Advice
-from masking_fast.audit.flips import Counts
+from masking_fast.audit.flips import Counts, Voters
 from masking_fast.audit.shortlist import Shortlist, shortlist
 from masking_fast.audit.undo import emission, undo
 from masking_fast.data.arrays import class_numbers
@@ -82,8 +82,13 @@ def examine(
     """`of_labels`: the model predicts the given label. If it does not, its transition may be `known`."""
     classes, beliefs = identity.classes or identity.num_classes, outputs
     for _ in range(ROUNDS if of_labels else 1):
-        counts = Counts.of_beliefs(beliefs, identity.num_classes)
-        transition = known or counts.transition(mask, classes)
+        voters = Voters.of(beliefs, identity.num_classes)
+        counts = Counts.of_votes(
+            voters.true, outputs.classes[0][voters.sample], voters.votes, identity.num_classes
+        )
+        transition = known or (counts.topped_up(voters, outputs) if of_labels else counts).transition(
+            mask, classes
+        )
         if of_labels:
             beliefs = undo(outputs, transition)
 

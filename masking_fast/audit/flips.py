@@ -14,9 +14,33 @@ from masking_fast.transition import Transition
 SURE_SHARE, AMPLE_VOTERS, MOST_SHARE = 0.2, 200, 0.7
 FAINT = 0.2  # No vote is cast below this share of the top probability of the class, or of the sample.
 CERTAIN = 0.9  # All above it rank first.
-PSEUDO_SAMPLES = 3
+PSEUDO_SAMPLES, ENOUGH_SAMPLES = 3, 60
 LEAST_SAMPLES = 2.5  # A flip seen less often would be little but its own sample's excuse.
 MOST_LEAK = 0.9
+
+
+class Voters(NamedTuple):
+    true: Tensor
+    sample: Tensor
+    votes: Tensor
+
+    @classmethod
+    def of(cls, beliefs: Shortlist, classes: int) -> "Voters":
+        """A class's surest samples vote for it, the less the lower they rank. Ties rank alike."""
+        true, chance = beliefs.classes.flatten(), beliefs.probabilities.flatten()
+        size = true.bincount(chance, classes)
+        voters = (SURE_SHARE * size).clamp(min=AMPLE_VOTERS).minimum(MOST_SHARE * size).clamp(min=1)
+        surest = chance.new_zeros(classes).scatter_reduce(0, true, chance, "amax")
+        in_the_running = (beliefs.probabilities >= FAINT * beliefs.probabilities.amax(0)).flatten()
+        (kept,) = (in_the_running & (chance >= FAINT * surest[true])).nonzero().T
+        true, chance = true[kept], chance[kept].clamp(max=CERTAIN)
+        keys, order = (true << 32 | (1 - chance).view(torch.int32)).sort()
+        true, sample = true[order], kept[order] % beliefs.classes.shape[1]
+        _, tie, tied = keys.unique_consecutive(return_inverse=True, return_counts=True)
+        in_class = true.bincount(minlength=classes)
+        rank = (tied.cumsum(0) - tied)[tie] - (in_class.cumsum(0) - in_class)[true]
+        votes = 1 - rank / voters[true].double()
+        return cls(true[votes > 0], sample[votes > 0], votes[votes > 0])
 
 
 class Counts(NamedTuple):
@@ -28,29 +52,28 @@ class Counts(NamedTuple):
     samples: Tensor  # [C]
 
     @classmethod
-    def of_beliefs(cls, beliefs: Shortlist, classes: int) -> "Counts":
-        """A class's surest samples vote for it, the less the lower they rank. Ties rank alike."""
-        true, chance = beliefs.classes.flatten(), beliefs.probabilities.flatten()
-        size = true.bincount(chance, classes)
-        voters = (SURE_SHARE * size).clamp(min=AMPLE_VOTERS).minimum(MOST_SHARE * size).clamp(min=1)
-        surest = chance.new_zeros(classes).scatter_reduce(0, true, chance, "amax")
-        in_the_running = (beliefs.probabilities >= FAINT * beliefs.probabilities.amax(0)).flatten()
-        (kept,) = (in_the_running & (chance >= FAINT * surest[true])).nonzero().T
-        true, chance = true[kept], chance[kept].clamp(max=CERTAIN)
-        keys, order = (true << 32 | (1 - chance).view(torch.int32)).sort()
-        true, given = true[order], beliefs.classes[0][kept[order] % beliefs.classes.shape[1]]
-        _, tie, tied = keys.unique_consecutive(return_inverse=True, return_counts=True)
-        in_class = true.bincount(minlength=classes)
-        rank = (tied.cumsum(0) - tied)[tie] - (in_class.cumsum(0) - in_class)[true]
-        votes = 1 - rank / voters[true].double()
-        return cls.of_votes(true[votes > 0], given[votes > 0], votes[votes > 0], classes)
-
-    @classmethod
     def of_votes(cls, true: Tensor, given: Tensor, votes: Tensor, classes: int) -> "Counts":
         keys, cell = (true * classes + given).unique(return_inverse=True)
         total, squares = (true.bincount(weights, classes) for weights in (votes, votes**2))
         rate = cell.bincount(votes) / total[keys // classes]
         return cls(keys // classes, keys % classes, rate, (total**2 / squares).nan_to_num(0))
+
+    def topped_up(self, voters: Voters, outputs: Shortlist) -> "Counts":
+        """Where a class has few labels to count, those that the model expects of its voters are added."""
+        classes, lacking = (
+            len(self.samples),
+            (ENOUGH_SAMPLES - self.samples).clamp(min=0) * (self.samples > 0),
+        )
+        true, sample, votes = (column[lacking[voters.true] > 0] for column in voters)
+        if not len(true):
+            return self
+        shares = (
+            lacking[true] * votes / true.bincount(votes, classes)[true] * outputs.probabilities[:, sample]
+        )
+        expected = true.expand_as(shares), outputs.classes[:, sample], shares
+        seen = self.true, self.given, self.rate * self.samples[self.true]
+        both = (torch.cat([a, b.flatten()]) for a, b in zip(seen, expected, strict=True))
+        return self.of_votes(*both, classes)._replace(samples=self.samples + lacking)  # type: ignore[call-arg]
 
     def rate_on(self, mask: Mask) -> Tensor:
         true, given = mask.indices()
