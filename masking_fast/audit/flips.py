@@ -72,8 +72,8 @@ class Counts(NamedTuple):
         )
         expected = true.expand_as(shares), outputs.classes[:, sample], shares
         seen = self.true, self.given, self.rate * self.samples[self.true]
-        both = (torch.cat([a, b.flatten()]) for a, b in zip(seen, expected, strict=True))
-        return self.of_votes(*both, classes)._replace(samples=self.samples + lacking)  # type: ignore[call-arg]
+        true, given, votes = (torch.cat([a, b.flatten()]) for a, b in zip(seen, expected, strict=True))
+        return self.of_votes(true, given, votes, classes)._replace(samples=self.samples + lacking)
 
     def rate_on(self, mask: Mask) -> Tensor:
         true, given = mask.indices()
