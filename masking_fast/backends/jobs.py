@@ -71,13 +71,13 @@ class Head(NamedTuple):
     def foreseen(self) -> list[bool]:
         return [bool(self.foresight >> bit & 1) for bit in range(7)]
 
-    def rows(self, logits: Tensor, rows: slice = slice(None)) -> Elbo:
+    def rows(self, logits: Tensor, rows: slice) -> Elbo:
         """The loss of some rows, given their logits."""
         theta = self.theta[rows] if self.theta.dim() == 2 else self.theta
         return Elbo(logits, self.target[rows], theta, *self[5:-1])
 
     def unfused(self) -> Elbo:
-        return self.rows(torch.nn.functional.linear(*self[:3]))
+        return Elbo(torch.nn.functional.linear(*self[:3]), *self[3:-1])
 
 
 class Product(NamedTuple):
