@@ -17,6 +17,12 @@ from masking_fast.mask import Mask
 from masking_fast.transition import Transition
 
 
+def tempering(mask: Mask) -> tuple[float, float]:
+    """The paper's α and β, lowered where the mask's rows are too wide for all their cells to exceed α."""
+    alpha = min(0.05, 1 / (4 * mask.layout().widest_row))
+    return alpha, alpha / 10
+
+
 class Criterion(Estimator):
     """What the losses that learn share: the arguments of `MaskingLoss`, and the way from them to a job."""
 
@@ -41,8 +47,7 @@ class Criterion(Estimator):
         self.structure_weight, self.ignore_index = structure_weight, ignore_index
         self.reduction, self.label_smoothing = reduction, label_smoothing
         self._settings()
-        self.alpha = min(0.05, 1 / (4 * mask.layout().widest_row))
-        self.beta = self.alpha / 10
+        self.alpha, self.beta = tempering(mask)
         if weight is not None:
             checks.class_weights(weight, mask.num_classes, checks.floats("weight", weight))
 

@@ -155,10 +155,7 @@ def head_gradients(slopes: Tensor, features: Tensor, head_weight: Tensor, out: G
     if not _is_narrow(features):
         return chunks.TORCH.head_gradients(slopes, features, head_weight, out, adds)
     held = _Held()
-    head, addresses = (
-        _linear(features, head_weight, None, held),
-        (0 if x is None else x.data_ptr() for x in out),
-    )
+    head, addresses = _linear(features, head_weight, None, held), [address(x, held) for x in out]
     _build.head_gradients(torch.get_num_threads(), head, slopes.data_ptr(), *addresses, adds)
 
 

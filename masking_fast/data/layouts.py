@@ -72,7 +72,7 @@ def _read_features(files: dict[str, Path]) -> Dataset | None:
         parts["test"] = parts.pop("validation")
         notes.append(f"{parts['test'][0].file} serves as the test split")
 
-    class_file = next((files[name] for name in CLASS_FILES if name in files), None)
+    class_file = _class_file(files)
     classes = None if class_file is None else read_classes(class_file)
     samples, first = sum(len(labels) for _, labels in parts.values()), parts["train"][0]
     for features, labels in parts.values():
@@ -136,8 +136,12 @@ def _read_splits(files: dict[str, Path], notes: list[str], skip: set[str]) -> di
     return parts
 
 
+def _class_file(files: dict[str, Path]) -> Path | None:
+    return next((files[name] for name in CLASS_FILES if name in files), None)
+
+
 def _classes(files: dict[str, Path], train: Rows, test: Rows, released: bool) -> list[str]:
-    class_file = next((files[name] for name in CLASS_FILES if name in files), None)
+    class_file = _class_file(files)
     if not train.lines and not test.lines:
         source, classes = train.file, folder_classes(train.file, test.file)
     elif class_file is not None:

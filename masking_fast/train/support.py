@@ -25,12 +25,6 @@ def widen(mask: Mask) -> tuple[Mask, float]:
     return mask | Mask.from_pairs(torch.stack([true, given], 1), count), LEAK
 
 
-def tempering(mask: Mask) -> tuple[float, float]:
-    """The paper's α and β, lowered where the mask's rows are too wide for all their cells to exceed α."""
-    alpha = min(0.05, 1 / (4 * mask.layout().widest_row))
-    return alpha, alpha / 10
-
-
 def transition_of(theta: Tensor, support: Mask, leak: float = 0.0) -> Transition:
     """The transition of `[nnz]` logits, or the mean of those of `[draws, nnz]`."""
     values = log_transition(theta.detach().cpu(), support.layout()).exp()
