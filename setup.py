@@ -26,7 +26,8 @@ from setuptools.errors import CompileError, OptionError
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi"]
-NVCC_FLAGS = ["-std=c++17", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+# Quotients are good to two units in the last place. Exact ones call a subroutine wherever a number is tiny.
+NVCC_FLAGS = ["-std=c++17", "-O2", "--prec-div=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 PYTHON = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]

@@ -18,6 +18,9 @@ UNFUSED = "unfused"
 DENSE = "dense"
 FLOOR = "floor"
 
+# The ops that cross-entropy has too. "sliced" logits are a view of wider rows; "pixels" are [B, C, 64, 64].
+LOSSES = ("loss", "smoothing", "soft", "sliced", "pixels")
+
 # Under this many logits no target names the compiled peer, and compiling it takes most of a case's time.
 COMPILED_FROM = 250_000
 # Past these sizes a peer takes seconds a step, or more memory than a run should.
@@ -64,7 +67,7 @@ class Case:
             MODULE: loss,
             OURS_COMPILED: self.compile_ours,
             FLOOR: loss,
-            CROSS_ENTROPY: affordable and self.op in ("loss", "smoothing", "soft"),
+            CROSS_ENTROPY: affordable and self.op in LOSSES,
             EAGER: affordable,
             COMPILED: affordable and self.logits >= COMPILED_FROM,
             DENSE: loss and self.mask == "tridiagonal" and self.logits * self.classes <= DENSE_UP_TO,
@@ -120,6 +123,10 @@ SPEED = {
         Case(2047, 1001, mask="column"),
         Case(256, 30_000, "bfloat16", mask="column"),
         *(Case(512, 1000, op=op) for op in OTHER_OPS),
+        Case(1024, 5003, "float16", op="sliced"),
+        Case(2**16, 19, op="pixels"),
+        Case(2**14, 150, "bfloat16", op="pixels"),
+        Case(1024, 100, mask="full"),
         *HEADS,
     ],
     "quick": [Case(128, 10), Case(512, 100, "bfloat16", mask="block"), Case(4096, 1000), Case(1024, 10_000)],

@@ -41,10 +41,10 @@ def build(name, case, inputs):
         return training_step(forward, logits, target, theta, *inputs.head)
     if name == cases.FLOOR:
         return floor_step(logits)
+    smoothing = SMOOTHING if case.op == "smoothing" else 0.0
     if name == cases.MODULE:
-        return training_step(mf.MaskingLoss(inputs.mask), logits, target)
+        return training_step(mf.MaskingLoss(inputs.mask, label_smoothing=smoothing), logits, target)
     if name == cases.CROSS_ENTROPY:
-        smoothing = SMOOTHING if case.op == "smoothing" else 0.0
         return training_step(partial(F.cross_entropy, label_smoothing=smoothing), logits, target)
     if name in (cases.OURS, cases.OURS_COMPILED):
         forward, theta, cells = ours.FORWARDS[case.op], inputs.theta, inputs.mask

@@ -12,6 +12,7 @@ MASKS = {
     "tridiagonal": mf.Mask.tridiagonal,
     "block": lambda classes: mf.Mask.block(classes, 5),
     "groups": lambda classes: mf.Mask.from_groups(torch.randperm(classes) // 20),
+    "full": mf.Mask.full,
     "column": lambda classes: mf.Mask.column(classes, [3, 5]),
 }
 
@@ -29,12 +30,14 @@ class Inputs:
         torch.manual_seed(0)
         mask = MASKS[case.mask](case.classes)
         shape = case.batch, case.width or case.classes
-        logits = torch.empty(shape, dtype=getattr(torch, case.dtype), device=device).normal_(std=2)
+        stored = {"sliced": (case.batch, case.classes + 47), "pixels": (case.batch // 4096, case.classes, 64, 64)}
+        logits = torch.empty(stored.get(case.op, shape), dtype=getattr(torch, case.dtype), device=device)
+        logits = logits.normal_(std=2)[:, : shape[1]]
         if case.op == "soft":
             target = torch.randn(shape, device=device).softmax(1)
         else:
             # The labels of random cells, as noise gives them: on a column mask most have C sources.
-            target = mask.indices()[1][torch.randint(mask.nnz, (case.batch,))]
+            target = mask.indices()[1][torch.randint(mask.nnz, (case.batch,))].view(logits[:, 0].shape)
         per_sample = case.op in ("per-sample", "structure")
         theta = torch.randn((case.batch, mask.nnz) if per_sample else (mask.nnz,), device=device)
         head = (

@@ -24,6 +24,8 @@ FORWARDS = {
     "loss": loss,
     "smoothing": partial(loss, label_smoothing=SMOOTHING),
     "soft": loss,
+    "sliced": loss,
+    "pixels": loss,
     "per-sample": loss,
     "product": lambda logits, target, theta, mask: mf.transition_product(logits, theta, mask, leak=LEAK),
     "structure": lambda logits, target, theta, mask: mf.transition_structure(theta, mask, ALPHA, BETA),

@@ -80,8 +80,8 @@ def pick(s, cells):
 
 
 def loss(logits, target, theta, tables):
-    s, sources = theta.softmax(-2), tables.sources[target]
-    flips = pick(s, tables.source_cells[target]) * tables.source_real[target]
+    s, sources = theta.softmax(-2), tables.sources[target].movedim(-1, 1)
+    flips = (pick(s, tables.source_cells[target]) * tables.source_real[target]).movedim(-1, 1)
     if torch.compiler.is_compiling() and not len(tables.wide_cells):
         # Fused, this form writes nothing of size B×C in the forward pass.
         p = (logits.gather(1, sources).float() - logits.float().logsumexp(1, keepdim=True)).exp()
@@ -135,6 +135,8 @@ FORWARDS = {
     "loss": loss,
     "smoothing": smoothed_loss,
     "soft": soft_loss,
+    "sliced": loss,
+    "pixels": loss,
     "per-sample": loss,
     "product": lambda logits, target, theta, tables: log_probabilities(logits, theta.softmax(-2), tables),
     "structure": lambda logits, target, theta, tables: tempered_sigmoid(theta.softmax(-2)),

@@ -217,7 +217,7 @@ _allowed_cells = operators.define(
     "(Tensor mask, Tensor support, SymInt classes, SymInt mask_nnz, SymInt nnz, Device device) -> Tensor",
     lambda *arguments: allowed_cells(*arguments).clone(),
     lambda mask, support, classes, mask_nnz, nnz, device: torch.empty(nnz, dtype=torch.bool, device=device),
-    keeps_memory=True,
+    stateful=True,
 )
 
 

@@ -13,11 +13,16 @@ LEAST_LOGITS, AMPLE_ROWS = (2**21, 2**26), (512, 4096)
 _IN_CACHE = 2**19
 
 
+def least_rows(head_weight: Tensor) -> int:
+    """Those whose logits hide the overhead of a chunk."""
+    return LEAST_LOGITS[int(not head_weight.is_cpu)] // len(head_weight)
+
+
 def most_rows(head_weight: Tensor, nnz: int = 0) -> int:
     """Of a chunk. Each reads the head and adds to its gradient, so a wide head has more."""
     (classes, width), card = head_weight.shape, int(not head_weight.is_cpu)
     for_products = min(2 * width, AMPLE_ROWS[card]) * (2 if head_weight.element_size() == 2 else 1)
-    return max(LEAST_ROWS, LEAST_LOGITS[card] // classes, ROWS_PER_CELL * nnz // classes, for_products)
+    return max(LEAST_ROWS, least_rows(head_weight), ROWS_PER_CELL * nnz // classes, for_products)
 
 
 def split(rows: int, most: int) -> list[slice]:
@@ -49,7 +54,9 @@ class Products:
             in_features.copy_(slopes @ head_weight)
         if in_weight is not None:
             _add_product(in_weight, slopes.T, features, first=not adds)
-        if in_bias is not None:
+        if in_bias is not None and slopes.is_cuda:  # there a product with one row is slower than a sum
+            (in_bias.add_ if adds else in_bias.copy_)(slopes.sum(0, dtype=in_bias.dtype))
+        elif in_bias is not None:
             _add_product(in_bias[None], slopes.new_ones(1, len(slopes)), slopes, first=not adds)
 
 
@@ -91,7 +98,10 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> 
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=0 if first else 1)
         return
-    # 16-bit products are summed in float32: on the CPU, in pieces that stay in its cache.
+    # 16-bit products are summed in float32: by cuBLAS itself, or on the CPU in pieces that stay in its cache.
+    if total.is_cuda:
+        torch.addmm(total, left, right, total.dtype, beta=0 if first else 1, out=total)
+        return
     for piece in split(len(total), max(_IN_CACHE // total.shape[1], 1) if total.is_cpu else len(total)):
         (total[piece].copy_ if first else total[piece].add_)(left[piece] @ right)
 

@@ -2,9 +2,13 @@
 
 Eager calls use an autograd.Function, which costs least. Whatever traces or intercepts operators, such as
 torch.compile, gets the same passes as the operators `masking_fast::NAME` and `masking_fast::NAME_backward`.
+A loss that learns has operators of its own, `learning_NAME`, since a CUDA graph would replay one module's
+addresses for every other.
 """
 
 from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
 from typing import Any, get_type_hints
 from weakref import WeakSet
 
@@ -13,7 +17,7 @@ from torch import Tensor
 
 from masking_fast import learners, operators, value_checks
 from masking_fast.backends import GPU_NAMES, KERNELS, choose, reference, replay, rule
-from masking_fast.backends.head import Chunked
+from masking_fast.backends.head import Chunked, is_tiled
 from masking_fast.backends.jobs import CHANGED_BY_HOOKS, JOBS, Call, Elbo, Gradients, Head, Product
 from masking_fast.layout import Layout
 
@@ -26,13 +30,14 @@ def run(call: Call, state: rule.State | None = None) -> Tensor:
     name, count = JOBS[type(call)]
     inputs: tuple[Any, ...] = call[:count]
     obstacle = _obstacle(call.weight if isinstance(call, _LOSSES) else None)
-    backend = choose(call.head_weight.T if isinstance(call, Head) else inputs[0], obstacle)
+    backend = _head_backend(call, obstacle) if isinstance(call, Head) else choose(inputs[0], obstacle)
     if backend == "reference":
         call = value_checks.checked(call)
         if not _learns(call) and (obstacle or not isinstance(call, Head)):
             return getattr(reference, name)(call)
     if torch.compiler.is_compiling() or _intercepted(inputs):
-        return getattr(torch.ops.masking_fast, name)(*flatten(call), backend)[0]
+        operator = getattr(torch.ops.masking_fast, f"learning_{name}" if _learns(call) else name)
+        return operator(*flatten(call), backend)[0]
     return _apply(*inputs, (call, backend, state))
 
 
@@ -41,6 +46,11 @@ def takes_snapshot(logits: Tensor, target: Tensor, weight: Tensor | None) -> boo
     if choose(logits) not in GPU_NAMES or len(logits) == 0:
         return False
     return _obstacle(weight) is None and not _intercepted((logits, target, weight))
+
+
+def tiles(call: Head) -> bool:
+    """Whether a head would run on kernels that keep its logits in registers."""
+    return is_tiled(call) and _head_backend(call, _obstacle(call.weight)) == "triton"
 
 
 def flatten(call: Call) -> list[Any]:
@@ -53,7 +63,15 @@ def _learns(call: Call) -> bool:
 
 
 def _passes(call: Call, backend: str) -> Any:
-    return Chunked(KERNELS[backend]) if type(call) is Head else KERNELS[backend]
+    if not isinstance(call, Head):
+        return KERNELS[backend]
+    if backend == "triton" and is_tiled(call):
+        return import_module("masking_fast.backends.triton.tiled")
+    return Chunked(KERNELS[backend])
+
+
+def _head_backend(call: Head, obstacle: str | None) -> str:
+    return choose(call.head_weight.T, obstacle, "triton" if is_tiled(call) else None)
 
 
 def _obstacle(weight: Tensor | None) -> str | None:
@@ -154,7 +172,7 @@ def _spend(saved: Tensor) -> bool:
     return first
 
 
-def _define_operators(kind: Any) -> None:
+def _define_operators(kind: Any, learning: bool) -> None:
     name, count = JOBS[kind]
     fields = get_type_hints(kind)
     parts = [get_type_hints(Layout) if hint is Layout else {field: hint} for field, hint in fields.items()]
@@ -200,11 +218,14 @@ def _define_operators(kind: Any) -> None:
             gradients = [next(found) if want else None for want in wanted]
         return *gradients, *[None] * (len(ctx.needs_input_grad) - count)
 
-    forward_op = operators.define(name, f"({schema}, str backend) -> (Tensor, Tensor)", forward, fake_forward)
+    define, title = partial(operators.define, stateful=learning), f"learning_{name}" if learning else name
+    forward_op = define(title, f"({schema}, str backend) -> (Tensor, Tensor)", forward, fake_forward)
     backward_schema = f"(Tensor saved, Tensor upstream, bool[] wanted, {schema}, str backend) -> Tensor[]"
-    backward_op = operators.define(f"{name}_backward", backward_schema, backward, fake_backward)
+    backward_op = define(f"{title}_backward", backward_schema, backward, fake_backward)
     torch.library.register_autograd(forward_op, differentiate, setup_context=setup_context)
 
 
 for _kind in JOBS:
-    _define_operators(_kind)
+    _define_operators(_kind, learning=False)
+for _kind in _LOSSES:
+    _define_operators(_kind, learning=True)

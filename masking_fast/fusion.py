@@ -24,6 +24,9 @@ def products(head_weight: Tensor) -> chunks.Products:
 
 def run(operands: Operands, loss: Elbo, row_shape: Sequence[int]) -> Tensor:
     call = Head.of(operands, loss)
-    fused = len(call.features) > chunks.most_rows(call.head_weight, call.layout.nnz)
+    if dispatch.tiles(call):
+        fused = len(call.features) > chunks.least_rows(call.head_weight)
+    else:
+        fused = len(call.features) > chunks.most_rows(call.head_weight, call.layout.nnz)
     result = dispatch.run(call if fused else call.unfused())
     return result if call.reduction else result.reshape(row_shape)

@@ -106,7 +106,7 @@ copy_on_device = operators.define(
     "(Tensor index, Device device) -> Tensor",
     lambda index, device: on_device(index, device).clone(),
     lambda index, device: torch.empty_like(index, device=device),
-    keeps_memory=True,
+    stateful=True,
 )
 
 

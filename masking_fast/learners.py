@@ -53,4 +53,5 @@ snapshot = operators.define(
     "(Tensor handle, Tensor logits, SymInt nnz) -> (Tensor, Tensor)",
     _snapshot,
     lambda handle, logits, nnz: tuple(logits.new_empty(shape, dtype=torch.float32) for shape in ([nnz], [])),
+    stateful=True,
 )

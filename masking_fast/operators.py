@@ -15,13 +15,13 @@ def define(
     function: Callable[..., Any],
     fake: Callable[..., Any],
     *,
-    keeps_memory: bool = False,
+    stateful: bool = False,
 ) -> Any:
     """`function` may not write to its arguments or return them; `fake` gives its results' shapes.
 
-    One that `keeps_memory` between calls is left out of the compiler's CUDA graphs, whose memory is reused.
+    A `stateful` one is left out of the compiler's CUDA graphs, which reuse memory and replay addresses.
     """
-    tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if keeps_memory else [])]
+    tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if stateful else [])]
     _library.define(name + schema, tags=tags)
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"masking_fast::{name}", fake, lib=_library)

@@ -9,6 +9,7 @@ from benchmarks.cases import (
     DENSE,
     DTYPES,
     EAGER,
+    LOSSES,
     MODULE,
     OTHER_OPS,
     OURS,
@@ -21,7 +22,7 @@ COPY = "copy"
 LIGER = "Liger"
 
 LARGE = 128_000_000  # logits, from which the targets on bandwidth and speed-up apply
-SMALL = 2**22  # up to here the host's work can hide the card's, so graph replay is timed too
+SMALL = 2**25  # up to here the host's work can hide the card's, so graph replay is timed too
 PAPER_SHAPES = [(128, 10), (128, 100), (32, 14)]  # CIFAR-10, CIFAR-100 and Clothing1M
 SHAPES = [(4096, 50_257), (131_072, 1000), (32_768, 4096), (524_288, 256), (128, 1_000_003)]
 
@@ -32,6 +33,9 @@ FULL = [
     head(4096, 300_000, 48, "bfloat16"),
     head(8192, 100_000, 128, "bfloat16"),
     head(8192, 100_000, 128, "bfloat16", op="head-none"),
+    head(8192, 100_000, 256, "bfloat16"),
+    head(4096, 100_000, 512, "bfloat16"),
+    head(4096, 300_000, 48),
     head(32_768, 32_000, 4096, "bfloat16"),
     head(1024, 1_000_000, 128, "bfloat16"),
     Case(1024, 1000, "bfloat16"),
@@ -40,6 +44,10 @@ FULL = [
     Case(16_384, 10_000, "bfloat16", mask="column"),
     *(Case(8192, 1000, "bfloat16", op=op) for op in OTHER_OPS),
     Case(1024, 128_256, "bfloat16", op="smoothing"),
+    Case(256, 1000, "bfloat16", op="soft"),
+    Case(4096, 50_257, "float16", op="sliced"),
+    Case(2**22, 19, "bfloat16", op="pixels"),
+    Case(2**20, 150, "bfloat16", op="pixels"),
 ]
 REHEARSAL = [
     Case(32, 14),
@@ -56,11 +64,11 @@ def contestants(case, backends, *, compiles=True):
     takes_part = {
         OURS: True,
         **dict.fromkeys(backends, True),
-        MODULE: hard,
+        MODULE: case.op in LOSSES,
         COPY: True,
         EAGER: True,
         COMPILED: compiles,
-        CROSS_ENTROPY: case.op in ("loss", "smoothing", "soft"),
+        CROSS_ENTROPY: case.op in LOSSES,
         COMPILED_CROSS_ENTROPY: compiles and hard and case.logits >= LARGE,
         LIGER: case.op in ("loss", "smoothing") and find_spec("liger_kernel") is not None,
         DENSE: hard and case.classes <= 4096,

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.card import record
 
-TURNS, SECONDS_PER_TURN = 5, 0.015
+TURNS, SECONDS_PER_TURN = 5, 0.008
 
 
 def describe(folder, device):

@@ -45,7 +45,12 @@ def prepare(case, device):
 
 
 def _warm(case, device):
-    prepare(case, device)
+    inputs = Inputs.of(case, device)
+    torch.compiler.reset()
+    for name in cases.contestants(case, available_backends()):
+        if name not in (cases.COPY, cases.EAGER, cases.CROSS_ENTROPY, cases.DENSE):
+            build(name, case, inputs)()
+    del inputs
     torch.cuda.empty_cache()
 
 
@@ -54,7 +59,7 @@ def suite(device):
 
 
 def warm(folder, device):
-    compile_ahead(partial(_warm, device=device), suite(device), workers(device, 18 * 2**30))
+    compile_ahead(partial(_warm, device=device), suite(device), workers(device, 8 * 2**30))
 
 
 def time_case(case, folder, device):

@@ -19,6 +19,8 @@ JOBS = {
 if __name__ == "__main__":
     job, folder, device = sys.argv[1:]
     module, function = JOBS[job]
+    # Training hands over to autograd's thread once a step, whatever the loss. That is no contestant's cost.
+    torch.autograd.set_multithreading_enabled(False)
     sys.exit(
         getattr(import_module(f"benchmarks.card.{module}"), function)(Path(folder), torch.device(device))
     )

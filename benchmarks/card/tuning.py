@@ -18,18 +18,19 @@ from masking_fast.backends.jobs import REDUCTIONS, Elbo
 from masking_fast.mask import MAX_CELLS
 
 DTYPES = {2: "bfloat16", 4: "float32"}
-LOGITS, MOST_ROWS = 2**28, 2**22  # enough to outgrow any cache, and to hide the host's work
+LOGITS, MOST_ROWS = 2**29, 2**23  # enough to outgrow any cache, and to hide the host's work
 # The longest row of each entry, and the length that it is tuned on. The benchmarks use none of these.
 LENGTHS = {16: 12, 128: 90, 256: 230, 512: 450, 1024: 900, 2048: 1800, 8192: 6001, 32_768: 24_000}
 LENGTHS |= {MAX_CELLS: 100_003}
+HANDICAPS = {"triton": 1.05, "cuda": 1.0}  # Triton's launches cost the host twice as much
 WANTED = True, False, True, False, False
 
 
 def candidates(classes, itemsize):
     """Tiles that waste at most half their lanes on such a row, and take it in few steps if they can."""
     vectors = -(-classes * itemsize // 16)
-    for threads, lanes, depth in product((128, 256, 512), (2**n for n in range(1, 10)), (1, 2, 4)):
-        fits = min(vectors // 4, 256) <= lanes * depth < 2 * vectors
+    for threads, lanes, depth in product((128, 256, 512), (2**n for n in range(10)), (1, 2, 4)):
+        fits = min(vectors // 8, 512) <= lanes * depth < 2 * vectors and (depth == 4 or vectors <= 64)
         if fits and (threads == lanes or lanes < threads <= 256):
             yield Tile(lanes, threads // lanes, depth)
 
@@ -85,7 +86,7 @@ def best_entries(longest, call, folder, device):
             way: min((time[way], tile) for tile, time in times.items()) for way in ("forward", "backward")
         }
         entry = Entry(card_of(device), itemsize, longest, name, *(tile for _, tile in best.values()))
-        found.append((sum(time for time, _ in best.values()), entry))
+        found.append((HANDICAPS[name] * sum(time for time, _ in best.values()), entry))
     return [entry for _, entry in sorted(found)]
 
 

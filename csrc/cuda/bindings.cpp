@@ -8,7 +8,7 @@ namespace mf::gpu {
 namespace {
 
 int small(Fields& f) { return int(f.integer()); }
-Grid grid(Fields f) { return {small(f), small(f), small(f), small(f), small(f), small(f)}; }
+Grid grid(Fields f) { return {small(f), small(f), small(f), small(f), small(f), small(f), small(f)}; }
 Sweep sweep(Fields f) { return {small(f), small(f), small(f), small(f), small(f)}; }
 
 // These two turn a plan's offsets into addresses.
@@ -63,7 +63,6 @@ void bind(py::module_& module, const char* name, void (*launch)(Queue, const Wor
 }
 
 void bind_all(py::module_& module) {
-  bind(module, "normalise", normalise, forward);
   bind(module, "hard_forward", hard_forward, forward);
   bind(module, "dense_forward", dense_forward, forward);
   bind(module, "hard_backward", hard_backward, backward);

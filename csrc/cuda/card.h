@@ -33,6 +33,37 @@ MF_DEVICE float fast_exp2(float x) {
   return y;
 }
 
+// One instruction, good to 2^-22 near 1 and to two units in the last place elsewhere. For normal numbers.
+MF_DEVICE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// One instruction, good to a unit in the last place. For normal numbers.
+MF_DEVICE float fast_inverse(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// From sm_90, a kernel that is launched as kEarly starts once every block of the one before has called
+// let_next_start. It must call await_previous before it writes anything or reads what that one writes,
+// and must not read that through __ldg, which the compiler may move.
+enum Start { kInTurn, kEarly };
+
+MF_DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+MF_DEVICE void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 MF_DEVICE uint4 load_vector(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
 
 MF_DEVICE void store_vector(void* to, uint4 bits) {
@@ -67,17 +98,29 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
+// Whether the code that this device runs has await_previous. A new card may be running older code.
+inline bool can_start_early(const void* kernel, int device) {
+  thread_local int asked = -1;
+  thread_local cudaFuncAttributes code;
+  if (asked != device) check(cudaFuncGetAttributes(&code, kernel), "find a kernel's code"), asked = device;
+  return code.ptxVersion >= 90;
+}
+
 // This runtime is not torch's, but both read the thread's context from the driver. A thread that has none
 // yet, such as autograd's, is given that of the device which torch takes for current.
 template <class Work>
-void launch(void (*kernel)(Work), Queue queue, int blocks, int parts, int threads, const Work& work) {
+void launch(void (*kernel)(Work), Queue queue, int blocks, int parts, int threads, const Work& work,
+            Start start = kInTurn) {
   int current;
   check(cudaGetDevice(&current), "find the current device");
   if (current != queue.device) check(cudaSetDevice(queue.device), "select the device");
   void* arguments[] = {const_cast<Work*>(&work)};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(blocks, parts), dim3(threads), arguments,
-                         0, static_cast<cudaStream_t>(queue.stream)),
-        "launch a kernel");
+  auto* code = reinterpret_cast<const void*>(kernel);
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{dim3(blocks, parts), dim3(threads), 0, static_cast<cudaStream_t>(queue.stream),
+                            &early, start == kEarly && can_start_early(code, queue.device)};
+  check(cudaLaunchKernelExC(&config, code, arguments), "launch a kernel");
 }
 
 }  // namespace mf::gpu

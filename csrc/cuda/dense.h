@@ -8,7 +8,7 @@
 
 namespace mf::gpu {
 
-constexpr int kShortSpan = 16;
+constexpr int kShortSpan = 48;
 
 // A lane's label or true class. Past the last class, or in a skipped row, there is nothing to add.
 struct Item {
@@ -26,16 +26,18 @@ MF_DEVICE void each_item(const Support& support, Group group, bool live, Body bo
     body(Item{first + group.lane, first + group.lane < classes, live});
 }
 
-// Reduces use(fetch(item, i)) over i from start[item] to start[item + 1]. For all threads of a warp.
-template <class V, class Op, class Fetch, class Use>
-MF_DEVICE V fold(const int32_t* start, Item item, Group group, Op op, Fetch fetch, Use use) {
-  Range own = item.exists ? range_of(start, item.index) : Range{};
-  bool is_long = own.size() > kShortSpan;
+// Reduces use(context, i, fetch(item, i)) over i from start[item] to start[item + 1]. The context is `own`
+// for the lane's own item, and context_of(item) for another's. For all threads of a warp.
+template <class V, int kBatch, class Op, class Context, class ContextOf, class Fetch, class Use>
+MF_DEVICE V fold_with(const int32_t* start, Item item, Group group, Op op, Context own, ContextOf context_of,
+                      Fetch fetch, Use use) {
+  Range span = item.exists ? range_of(start, item.index) : Range{};
+  bool is_long = span.size() > kShortSpan;
   V result{};
-  if (item.live() && !is_long) {
-#pragma unroll 1
-    for (int i = own.begin; i < own.end; ++i) result = op(result, use(i, fetch(item.index, i)));
-  }
+  if (item.live() && !is_long)
+    each_of_few<kBatch>(
+        span.begin, span.end, [&](int i) { return fetch(item.index, i); },
+        [&](int i, auto fetched) { result = op(result, use(own, i, fetched)); });
 
   // The groups of a warp are all at the same items, so the first one's bits serve them all.
   int width = min(group.lanes, kWarp), lane = group.lane % kWarp;
@@ -43,15 +45,23 @@ MF_DEVICE V fold(const int32_t* start, Item item, Group group, Op op, Fetch fetc
 #pragma unroll 1
   for (; owners; owners &= owners - 1) {
     int owner = __ffs(owners) - 1, index = item.index - lane + owner;
-    Range span = item.in_live_row ? range_of(start, index) : Range{};
+    span = item.in_live_row ? range_of(start, index) : Range{};
+    Context context = context_of(index);
     V part{};
-    each_fetched<4>(
+    each_fetched<kBatch>(
         span.begin + lane, span.end, width, [&](int i) { return fetch(index, i); },
-        [&](int i, auto fetched) { part = op(part, use(i, fetched)); });
+        [&](int i, auto fetched) { part = op(part, use(context, i, fetched)); });
     part = butterfly(part, width, op);
     if (lane == owner) result = part;
   }
   return result;
+}
+
+template <class V, int kBatch = 2, class Op, class Fetch, class Use>
+MF_DEVICE V fold(const int32_t* start, Item item, Group group, Op op, Fetch fetch, Use use) {
+  return fold_with<V, kBatch>(
+      start, item, group, op, 0, [](int) { return 0; }, fetch,
+      [&](int, int i, auto fetched) { return use(i, fetched); });
 }
 
 // The sum of a label's column.

@@ -2,15 +2,169 @@
 //
 //   d / d z[y] = sum over y's cells [y, j] of g[j] kept[j] share[y, j]  -  softmax(z)[y] sum of g[j] kept[j]
 //
-// A group goes over its row twice. By label, it leaves each one's factors in the scratch; by true class, it
+// A group goes over its rows twice. By label, it leaves each one's factors in the scratch; by true class, it
 // gathers them. So each gradient is written once and in a fixed order, and only the tallies are atomic.
-#include "dense.h"
+#include "stack.h"
 #include "tallies.h"
 
 namespace mf::gpu {
 namespace {
 
-// A group's scratch: [planes, classes].
+MF_DEVICE float* scratch_of(const Backward& work, Group group) {
+  int64_t slot = int64_t(blockIdx.x) * work.grid.height + group.index;
+  return work.scratch + slot * work.planes * work.elbo.model.transition.support.classes;
+}
+
+// One over the sum of a row's targets, so that an unnormalised target still counts as one sample.
+MF_DEVICE float sample_unit(const Elbo& elbo, Group group, Row row) {
+  if (!elbo.learns || elbo.target.labels) return 1.f;
+  LongSum own = 0;
+  each_fetched<4>(
+      group.lane, int(elbo.model.transition.support.classes), group.lanes,
+      [&](int j) { return read(elbo.target.soft, row.index, j); }, [&](int, float t) { own += max(0.f, t); });
+  float sum = group.sum(float(own));
+  return sum < kInfinity ? inverse_or_zero(sum) : 0.f;
+}
+
+// A stack of rows. The scratch is [classes, kStack], and holds each label's g[j] kept[j] / A[j].
+template <class T>
+class DenseStack {
+  const Backward& work_;
+  const Elbo& elbo_;
+  const Support& support_;
+  Group group_;
+  Stack<T> stack_;
+  uint4* factors_;
+  Stacked unit_, kept_;
+
+  // The votes of the rows for a cell, from their softmax of its true class.
+  MF_DEVICE float votes(Stacked softmax, int j) const {
+    Stacked targets = stack_.given(elbo_.target, elbo_.target.soft, j);
+    float sum = 0.f;
+    each_level([&](int level) {
+      if (targets[level] > 0) sum += weighted(unit_[level], targets[level]) * vote(softmax[level]);
+    });
+    return sum;
+  }
+
+ public:
+  MF_DEVICE DenseStack(const Backward& work, Group group, int64_t first)
+      : work_(work),
+        elbo_(work.elbo),
+        support_(elbo_.model.transition.support),
+        group_(group),
+        stack_(elbo_, work.saved, first),
+        factors_(reinterpret_cast<uint4*>(scratch_of(work, group))) {
+    each_level([&](int level) { unit_[level] = sample_unit(elbo_, group, stack_.row(level)); });
+  }
+
+  // False, with the totals as they were, if a likelihood was too faint for it.
+  MF_DEVICE bool by_label(const Leak& leak, const Upstream& upstream, Floats<kEvidenceTotals>& totals) {
+    const Target& target = elbo_.target;
+    bool product = is_product(elbo_), faint = false;
+    Matrix dense = target.soft;
+    if (product) dense = {const_cast<float*>(work_.upstream), Dtype::kFloat32, work_.upstream_stride};
+    Stacked scale;  // from a label's weight, or a product's upstream, to g[j]
+    each_level([&](int level) { scale[level] = product ? 1.f : -upstream.of(stack_.row(level)); });
+    float classes = float(int(support_.classes));
+    LongSum kept[kStack] = {}, leak_slopes = 0;
+    Floats<kEvidenceTotals> own{};
+
+    each_item(support_, group_, true, [&](Item j) {
+      Stacked given{}, factors;
+      if (j.exists) given = stack_.given(target, dense, j.index);
+      Stacked emitted = stack_.emitted(j, group_);
+      if (!j.exists) return;
+      Stacked slopes = given, likelihoods;
+      if (!product) slopes = label_weights(target, j.index, given, classes);
+      float leak_slope = 0.f, most_given = 0.f;
+      each_level([&](int level) {
+        float likelihood = likelihoods[level] = leak.mixed(emitted[level]), inverse = fast_inverse(likelihood);
+        float ratio = stack_.live(level) ? slopes[level] * scale[level] * inverse : 0.f;
+        faint |= is_faint(likelihood), most_given = fmaxf(most_given, given[level]);
+        factors[level] = ratio * leak.keep;
+        kept[level] += factors[level] * emitted[level];
+        leak_slope += ratio * (leak.uniform - emitted[level]);
+      });
+      if (elbo_.learns && most_given > 0)
+        each_level([&](int level) {
+          float kept = leak.keep * emitted[level] * fast_inverse(likelihoods[level]);
+          float weight = stack_.live(level) && given[level] > 0 ? weighted(unit_[level], given[level]) : 0.f;
+          count_samples(weight, fast_inverse(stack_.inverse[level]), {0.f, kept, 0.f}, own);
+        });
+      if (work_.target_gradient.data)
+        each_level([&](int level) {
+          if (stack_.live(level))
+            write(work_.target_gradient, stack_.row(level).index, j.index,
+                  target_gradient(target, j.index, -scale[level], fast_log(likelihoods[level])));
+        });
+      leak_slopes += leak_slope;
+      factors_[j.index] = bits_as<uint4>(factors);
+    });
+    each_level([&](int level) { kept_[level] = float(kept[level]); });
+    kept_ = group_.sum(kept_);
+    if (group_.any_nearby(faint)) return false;
+
+    if (!elbo_.learns) {
+      own[kLeakGradient] = float(leak_slopes);
+      if (group_.lane == 0)
+        each_level([&](int level) {
+          if (stack_.live(level)) own[kStructureGradient] -= scale[level] * mass_of(target, stack_.label[level]);
+        });
+    }
+    totals = totals + own;
+    return true;
+  }
+
+  MF_DEVICE void by_class(float* tallies) const {
+    struct TrueClass {
+      Stacked softmax;
+      bool tallied;
+    };
+    struct Cell {
+      int j;
+      float log_s;
+      uint4 factors;
+    };
+    auto fetch = [&](int, int cell) {
+      int j = __ldg(support_.label_of + cell);
+      return Cell{j, load(work_.saved.log_s + __ldg(support_.place + cell)), factors_[j]};
+    };
+    each_item(support_, group_, true, [&](Item y) {
+      auto true_class = [&](int index) {
+        auto z = stack_.fetch(index);
+        TrueClass of;
+        float top = 0.f;
+        each_level([&](int level) {
+          of.softmax[level] = stack_.live(level) ? stack_.term(z, level) * stack_.inverse[level] : 0.f;
+          top = fmaxf(top, of.softmax[level]);
+        });
+        of.tallied = tallies && (!elbo_.learns || vote(top) > kTiny);
+        return of;
+      };
+      auto use = [&](const TrueClass& of, int cell, Cell c) {
+        Stacked slopes = bits_as<Stacked>(c.factors);
+        float s = fast_exp(c.log_s), share = 0.f;
+        each_level([&](int level) { share += of.softmax[level] * (slopes[level] *= s); });
+        if (of.tallied)
+          tally(tallies, elbo_.learns, elbo_.learns ? votes(of.softmax, c.j) : share, [&] { return cell; });
+        return slopes;
+      };
+      TrueClass own = true_class(y.exists ? y.index : 0);
+      Stacked slopes =
+          fold_with<Stacked, kCellsInFlight>(support_.row_start, y, group_, Add{}, own, true_class, fetch, use);
+      if (!work_.logits_gradient.data || !y.exists) return;
+      each_level([&](int level) {
+        Row row = stack_.row(level);
+        if (row.present)
+          row_of<T>(work_.logits_gradient, row.index)[y.index] =
+              T(own.softmax[level] * (slopes[level] - kept_[level]));
+      });
+    });
+  }
+};
+
+// The scratch of a single row: [planes, classes].
 struct Planes {
   float *column_shift, *share_scale, *vote_weight;
 };
@@ -27,16 +181,6 @@ class DenseRow {
   Emissions<T> term_;
   float sum_;
 
-  // One over the sum of the targets, so that an unnormalised target still counts as one sample.
-  MF_DEVICE float sample_unit() const {
-    if (!elbo_.learns || elbo_.target.labels) return 1.f;
-    LongSum own = 0;
-    for (int j = group_.lane; j < support_.classes; j += group_.lanes)
-      own += max(0.f, read(elbo_.target.soft, row_.index, j));
-    float sum = group_.sum(float(own));
-    return sum < kInfinity ? inverse_or_zero(sum) : 0.f;
-  }
-
  public:
   MF_DEVICE DenseRow(const Backward& work, Group group, Row row)
       : work_(work),
@@ -46,8 +190,8 @@ class DenseRow {
         row_(row),
         label_(label_of(elbo_, row)) {
     const Model& model = elbo_.model;
-    int64_t classes = support_.classes, slot = int64_t(blockIdx.x) * work.grid.height + group.index;
-    float* own = work.scratch + slot * work.planes * classes;
+    int64_t classes = support_.classes;
+    float* own = scratch_of(work, group);
     planes_ = {own, own + classes, own + 2 * classes};
     term_ = {row_of<T>(model.logits, row.index), support_.source, log_s_of(work.saved, model.transition, row),
              field(work.saved, model, Saved::kShift, row)};
@@ -58,7 +202,7 @@ class DenseRow {
   MF_DEVICE float by_label(const Likelihoods& likelihoods, float scale,
                            Floats<kEvidenceTotals>& totals) const {
     const Target& target = elbo_.target;
-    float unit = sample_unit();
+    float unit = sample_unit(elbo_, group_, row_);
     LongSum kept = 0, leak = 0;
     each_item(support_, group_, label_ != kSkipped, [&](Item j) {
       LogSum<float> emitted = sum_column(support_, j, group_, term_);
@@ -115,21 +259,36 @@ class DenseRow {
 };
 
 template <class T>
-MF_KERNEL(96)
+MF_KERNEL(128)
 dense_backward_kernel(const __grid_constant__ Backward work) {
   const Model& model = work.elbo.model;
   Group group(work.grid.lanes);
   Likelihoods likelihoods(work.saved, model.transition.support);
   Upstream upstream(work);
   Tallies tallies(work);
+  let_next_start();
 
-  each_row(work.grid, model.rows, group, [&](Row row) {
-    DenseRow<T> own(work, group, row);
-    float kept = own.by_label(likelihoods, upstream.of(row), tallies.totals);
-    group.sync();
-    own.by_class(kept, tallies.cells(row));
-    group.sync();  // the next row has the same scratch
-    tallies.end_row(group, row);
+  each_tile(work.grid.height * work.grid.stack, model.rows, [&](int64_t first) {
+    first += group.index * work.grid.stack;
+    if (work.grid.stack == kStack) {
+      DenseStack<T> own(work, group, first);
+      bool fits = own.by_label(likelihoods.leak(), upstream, tallies.totals);
+      group.sync();
+      if (fits) {
+        own.by_class(tallies.cells({first, true}));
+        return group.sync();  // the next rows have the same scratch
+      }
+    }
+#pragma unroll 1
+    for (int level = 0; level < work.grid.stack; ++level) {
+      Row row = row_at(first + level, model.rows);
+      DenseRow<T> own(work, group, row);
+      float kept = own.by_label(likelihoods, upstream.of(row), tallies.totals);
+      group.sync();
+      own.by_class(kept, tallies.cells(row));
+      group.sync();
+      tallies.end_row(group, row);
+    }
   });
   tallies.finish();
 }

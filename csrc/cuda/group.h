@@ -29,6 +29,7 @@ struct Floats {
   float at[kSize];
 
   MF_DEVICE float& operator[](int i) { return at[i]; }
+  MF_DEVICE float operator[](int i) const { return at[i]; }
   MF_DEVICE Floats operator+(Floats other) const {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) other.at[i] += at[i];

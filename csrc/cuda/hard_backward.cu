@@ -85,8 +85,10 @@ hard_backward_kernel(const __grid_constant__ Backward work) {
   Likelihoods likelihoods(work.saved, support);
   Upstream upstream(work);
   Tallies tallies(work);
+  let_next_start();
 
   each_row(work.grid, model.rows, group, [&](Row row) {
+    row.index = model.rows - 1 - row.index;  // the forward pass left the last rows in the cache
     const T* logits = row_of<T>(model.logits, row.index);
     T* gradient = work.logits_gradient.data ? row_of<T>(work.logits_gradient, row.index) : nullptr;
     bool writes = gradient && row.present, streams = writes && congruent(logits, gradient);

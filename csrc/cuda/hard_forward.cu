@@ -36,8 +36,8 @@ hard_forward_kernel(const __grid_constant__ Forward work) {
   const Support& support = model.transition.support;
   Group group(work.grid.lanes);
   Range stretch = own_stretch(work.grid, support);
-  Likelihoods likelihoods(work.saved, support);
   Losses losses(work);
+  if (kSpanning) await_previous();
 
   each_row(work.grid, model.rows, group, [&](Row row) {
     const T* logits = row_of<T>(model.logits, row.index);
@@ -51,6 +51,8 @@ hard_forward_kernel(const __grid_constant__ Forward work) {
 
     RowSums sums;
     if (live) sums = sum_row(stream, group, spans ? log_s + column.begin + stretch.begin : nullptr);
+    await_previous();  // so far, only a spanning column needed the normalised transition
+    Likelihoods likelihoods(work.saved, support);
     if (work.grid.splits > 1 && !join_stretches(work, group, row, sums)) return;
     sums.agree(group);
     Emissions<T> term{logits, support.source, log_s, sums.shift};
@@ -86,10 +88,11 @@ hard_forward_kernel(const __grid_constant__ Forward work) {
 
 void hard_forward(Queue queue, const Forward& work) {
   const Support& support = work.elbo.model.transition.support;
+  normalise(queue, work);
   with_type(work.elbo.model.logits.dtype, [&](auto t) {
     using T = decltype(t);
     bool spanning = support.widest_column == support.classes;
-    launch_tiles(spanning ? hard_forward_kernel<T, true> : hard_forward_kernel<T, false>, queue, work);
+    launch_tiles(spanning ? hard_forward_kernel<T, true> : hard_forward_kernel<T, false>, queue, work, kEarly);
   });
 }
 

@@ -249,4 +249,18 @@ MF_DEVICE void each_fetched(int first, int end, int step, Fetch fetch, Use use) 
   for (; first < end; first += step) use(first, fetch(first));
 }
 
+// The same for a run that is seldom much longer than a batch: its last few are in flight together too.
+template <int kBatch, class Fetch, class Use>
+MF_DEVICE void each_of_few(int first, int end, Fetch fetch, Use use) {
+#pragma unroll 1
+  for (; first < end; first += kBatch) {
+    decltype(fetch(0)) items[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) items[i] = fetch(min(first + i, end - 1));
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (first + i < end) use(first + i, items[i]);
+  }
+}
+
 }  // namespace mf::gpu

@@ -45,7 +45,7 @@ MF_DEVICE RowSums sum_row(Stream<T>& logits, Group group, const float* log_s) {
       for (int i = 0; i < kSize; ++i) sum += fast_exp(z[i] -= sums.shift);
       if (!log_s) return;
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) emitted += fast_exp(z[i] + load(log_s + first + i));
+      for (int i = 0; i < kSize; ++i) emitted += fast_exp(z[i] + log_s[first + i]);
     });
     sums.sum += sum, sums.emitted += emitted;
   });
@@ -53,7 +53,7 @@ MF_DEVICE RowSums sum_row(Stream<T>& logits, Group group, const float* log_s) {
     float z = load(logits.data + i);
     sums.raise(z);
     sums.sum += fast_exp(z -= sums.shift);
-    if (log_s) sums.emitted += fast_exp(z + load(log_s + i));
+    if (log_s) sums.emitted += fast_exp(z + log_s[i]);
   });
   return sums;
 }

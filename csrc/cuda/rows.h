@@ -9,10 +9,12 @@
 
 namespace mf::gpu {
 
-constexpr float kLog2E = 1.44269504f;
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
 // The shift is taken off before this multiplies: folded into one operation, logits of 1e4 would lose digits.
 MF_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+
+MF_DEVICE float fast_log(float x) { return fast_log2(x) * kLn2; }
 
 // scale * exp(x), where a large scale makes up for an exp(x) that float32 cannot hold.
 MF_DEVICE float scaled_exp(float scale, float x) {
@@ -36,11 +38,13 @@ class Likelihoods {
 
  public:
   MF_DEVICE Likelihoods(const Saved& saved, const Support& support)
-      : leak_(load(saved.header + Saved::kLeak)), classes_(float(int(support.classes))) {}
+      : leak_(saved.header[Saved::kLeak]), classes_(float(int(support.classes))) {}
+
+  MF_DEVICE Leak leak() const { return Leak(leak_, classes_); }
 
   MF_DEVICE Likelihood<float> of(float row_sum, LogSum<float> column) const {
     if (column.shift != 0) return faint_likelihood(row_sum, column, leak_, classes_);
-    return likelihood(column.sum / row_sum, Leak(leak_, classes_));
+    return likelihood(column.sum / row_sum, leak());
   }
 };
 
@@ -65,14 +69,19 @@ struct Row {
   bool present;
 };
 
+MF_DEVICE Row row_at(int64_t index, int64_t rows) { return {index < rows ? index : rows - 1, index < rows}; }
+
+// Calls body(its first row) for each of this block's tiles.
+template <class Body>
+MF_DEVICE void each_tile(int height, int64_t rows, Body body) {
+  int64_t step = int64_t(gridDim.x) * height;
+#pragma unroll 1
+  for (int64_t first = int64_t(blockIdx.x) * height; first < rows; first += step) body(first);
+}
+
 template <class Body>
 MF_DEVICE void each_row(const Grid& grid, int64_t rows, Group group, Body body) {
-  int64_t step = int64_t(gridDim.x) * grid.height;
-#pragma unroll 1
-  for (int64_t first = int64_t(blockIdx.x) * grid.height; first < rows; first += step) {
-    bool present = first + group.index < rows;
-    body(Row{present ? first + group.index : first, present});
-  }
+  each_tile(grid.height, rows, [&](int64_t first) { body(row_at(first + group.index, rows)); });
 }
 
 // A row's hard target, 0 if targets are not hard, or kSkipped. No label is used as an index but through
@@ -107,13 +116,13 @@ struct Emissions {
   float shift;
 
   MF_DEVICE float operator()(int place) const {
-    return (load(logits + __ldg(source + place)) - shift) + load(log_s + place);
+    return (load(logits + __ldg(source + place)) - shift) + log_s[place];
   }
 };
 
 template <class Work>
-void launch_tiles(void (*kernel)(Work), Queue queue, const Work& work) {
-  launch(kernel, queue, work.grid.blocks, work.grid.splits, work.grid.lanes * work.grid.height, work);
+void launch_tiles(void (*kernel)(Work), Queue queue, const Work& work, Start start = kInTurn) {
+  launch(kernel, queue, work.grid.blocks, work.grid.splits, work.grid.lanes * work.grid.height, work, start);
 }
 
 }  // namespace mf::gpu

@@ -1,12 +1,28 @@
 // A pass over the rows of the support, in one draw of theta or in many.
 //
 // Rows are mostly short, so each has only a few lanes, and neighbouring groups take neighbouring rows: a
-// warp then reads one run of cells.
+// warp then reads one run of cells. A lane holds its first few in registers, and asks for them all at once.
 #pragma once
 
 #include "rows.h"
 
 namespace mf::gpu {
+
+constexpr int kHeld = 4;  // `cells` of the Grain in masking_fast/backends/cuda.py
+
+// One of a lane's cells. `slot` is known when compiling, and is kHeld for all past the first few.
+struct Cell {
+  int index, slot;
+};
+
+// A function of a lane's cells, worked out once for the first few and at each call for the rest.
+template <class V, class Function>
+struct Held {
+  Function function;
+  V at[kHeld];
+
+  MF_DEVICE V operator()(Cell cell) const { return cell.slot < kHeld ? at[cell.slot % kHeld] : function(cell); }
+};
 
 // A true class and its cells, as one lane sees them. There are none for a group that has no row.
 struct SupportRow {
@@ -16,16 +32,33 @@ struct SupportRow {
 
   MF_DEVICE bool leads() const { return group.lane == 0 && cells.size() > 0; }
 
+  MF_DEVICE int cell_in(int slot) const { return cells.begin + group.lane + slot * group.lanes; }
+
+  template <class Body>
+  MF_DEVICE void each_held_cell(Body body) const {
+#pragma unroll
+    for (int slot = 0; slot < kHeld; ++slot)
+      if (cell_in(slot) < cells.end) body(Cell{cell_in(slot), slot});
+  }
+
   template <class Body>
   MF_DEVICE void each_cell(Body body) const {
+    each_held_cell(body);
 #pragma unroll 1
-    for (int cell = cells.begin + group.lane; cell < cells.end; cell += group.lanes) body(cell);
+    for (int cell = cell_in(kHeld); cell < cells.end; cell += group.lanes) body(Cell{cell, kHeld});
+  }
+
+  template <class Function>
+  MF_DEVICE auto hold(Function function) const {
+    Held<decltype(function(Cell{})), Function> held{function, {}};
+    each_held_cell([&](Cell cell) { held.at[cell.slot] = function(cell); });
+    return held;
   }
 
   template <class Term>
   MF_DEVICE float sum(Term term) const {
     float own = 0.f;
-    each_cell([&](int cell) { own += term(cell); });
+    each_cell([&](Cell cell) { own += term(cell); });
     return group.sum(own);
   }
 };
@@ -55,9 +88,9 @@ struct Sweeper {
 };
 
 template <class Work>
-void launch_sweep(void (*kernel)(Work), Queue queue, const Work& work) {
+void launch_sweep(void (*kernel)(Work), Queue queue, const Work& work, Start start = kInTurn) {
   const Sweep& sweep = work.sweep;
-  launch(kernel, queue, sweep.blocks, sweep.parts, sweep.lanes * sweep.height * sweep.stack, work);
+  launch(kernel, queue, sweep.blocks, sweep.parts, sweep.lanes * sweep.height * sweep.stack, work, start);
 }
 
 }  // namespace mf::gpu

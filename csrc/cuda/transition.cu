@@ -1,7 +1,5 @@
 // s = softmax(theta) over each row of the support, what is made of it, and the way back: from a gradient g
 // in ln s, that in theta is  g - s (the row's sum of g).
-//
-// A row's theta is read again for each step, from the cache, so a row of any width takes no memory.
 #include "../maths/structure.h"
 #include "sweep.h"
 #include "tallies.h"
@@ -9,41 +7,36 @@
 namespace mf::gpu {
 namespace {
 
-class Softmax {
-  const Matrix& theta_;
-  int64_t draw_;
-  const SupportRow& row_;
-  float shift_ = kLowest, sum_;
+// Calls body(s, log_s), which are functions of a cell.
+template <class Theta, class Body>
+MF_DEVICE void with_softmax(const SupportRow& row, const Theta& theta, Body body) {
+  float shift = kLowest;
+  row.each_cell([&](Cell cell) { shift = fmaxf(theta(cell), shift); });
+  shift = row.group.reduce(shift, Max{});
+  auto term = row.hold([&](Cell cell) { return exp(theta(cell) - shift); });
+  float sum = row.sum(term), inverse = 1.f / sum, log_sum = log(sum);
+  body([&](Cell cell) { return term(cell) * inverse; },
+       [&](Cell cell) { return (theta(cell) - shift) - log_sum; });
+}
 
-  MF_DEVICE float shifted(int cell) const { return read(theta_, draw_, cell) - shift_; }
+MF_DEVICE auto hold(const SupportRow& row, const Matrix& matrix, int64_t draw) {
+  return row.hold([&matrix, draw](Cell cell) { return read(matrix, draw, cell.index); });
+}
 
- public:
-  MF_DEVICE Softmax(const Matrix& theta, int64_t draw, const SupportRow& row)
-      : theta_(theta), draw_(draw), row_(row) {
-    row.each_cell([&](int cell) { shift_ = fmaxf(read(theta, draw, cell), shift_); });
-    shift_ = row.group.reduce(shift_, Max{});
-    sum_ = row.sum([&](int cell) { return exp(shifted(cell)); });
-  }
-
-  MF_DEVICE float s(int cell) const { return exp(shifted(cell)) / sum_; }
-  MF_DEVICE float log_s(int cell) const { return shifted(cell) - log(sum_); }
-
-  // slope(cell, s) is the gradient in ln s. A draw that is not `live` gets zeros, whatever it holds.
-  template <class Slope>
-  MF_DEVICE void write_gradient(const Matrix& out, bool live, Slope slope) const {
-    float sum = row_.sum([&](int cell) { return slope(cell, s(cell)); });
-    row_.each_cell([&](int cell) {
-      float own = s(cell);
-      write(out, draw_, cell, live ? slope(cell, own) - own * sum : 0.f);
-    });
-  }
-};
+// `slope` gives the gradient in ln s. A draw that is not `live` gets zeros, whatever it holds.
+template <class S, class Slope>
+MF_DEVICE void write_gradient(const SupportRow& row, const Matrix& out, int64_t draw, bool live, S s,
+                              Slope slope) {
+  auto held = row.hold(slope);
+  float sum = row.sum(held);
+  row.each_cell([&](Cell cell) { write(out, draw, cell.index, live ? held(cell) - s(cell) * sum : 0.f); });
+}
 
 MF_DEVICE int64_t draws_of(const Model& model) { return model.transition.per_sample ? model.rows : 1; }
 
 // -1 for a cell on the mask, +1 for one off it.
-MF_DEVICE float side(const StructureTerm& term, int cell) {
-  return !term.allowed || __ldg(term.allowed + cell) ? -1.f : 1.f;
+MF_DEVICE float side(const StructureTerm& term, Cell cell) {
+  return !term.allowed || __ldg(term.allowed + cell.index) ? -1.f : 1.f;
 }
 
 MF_DEVICE void clear(float* begin, float* end) {
@@ -65,6 +58,7 @@ MF_KERNEL(64) normalise_kernel(const __grid_constant__ Forward work) {
   const Transition& transition = work.elbo.model.transition;
   const Support& support = transition.support;
   const StructureTerm& term = work.elbo.structure;
+  let_next_start();
   clear(work.scratch.tickets, work.scratch.costs);
   clear(work.saved.header + Saved::kHeader, work.saved.log_s);
   // The last thread is the likeliest to have no row.
@@ -75,11 +69,17 @@ MF_KERNEL(64) normalise_kernel(const __grid_constant__ Forward work) {
   float* log_s = work.saved.log_s + draw * support.nnz;
   float cost = 0.f;
   sweeper.each_row([&](const SupportRow& row) {
-    if (work.odds) row.each_cell([&](int cell) { write(transition.theta, 0, cell, log(work.odds[cell])); });
-    Softmax softmax(transition.theta, draw, row);
-    row.each_cell([&](int cell) {
-      log_s[__ldg(support.place + cell)] = softmax.log_s(cell);
-      if (term.weight != 0) cost += structure_cost(softmax.s(cell), side(term, cell), term.tempering);
+    auto place = row.hold([&](Cell cell) { return __ldg(support.place + cell.index); });
+    auto given = row.hold([&](Cell cell) {
+      return work.odds ? load(work.odds + cell.index) : read(transition.theta, draw, cell.index);
+    });
+    auto theta = row.hold([&](Cell cell) { return work.odds ? log(given(cell)) : given(cell); });
+    with_softmax(row, theta, [&](auto s, auto log_of) {
+      row.each_cell([&](Cell cell) {
+        log_s[place(cell)] = log_of(cell);
+        if (work.odds) row_of<float>(transition.theta, 0)[cell.index] = theta(cell);
+        if (term.weight != 0) cost += structure_cost(s(cell), side(term, cell), term.tempering);
+      });
     });
   });
   if (term.weight == 0) return;
@@ -94,13 +94,19 @@ MF_KERNEL(64) theta_gradient_kernel(const __grid_constant__ ThetaGradient work) 
   const StructureTerm& term = work.elbo.structure;
   Sweeper sweeper(support, work.sweep, draws_of(work.elbo.model));
   const float* tallies = work.tallies + sweeper.draw.index * (support.nnz + kEvidenceTotals);
-  float scale = load(tallies + support.nnz + kStructureGradient) * term.weight / float(support.classes);
+  int64_t draw = sweeper.draw.index;
   bool live = !transition.per_sample || label_of(work.elbo, sweeper.draw) != kSkipped;
   sweeper.each_row([&](const SupportRow& row) {
-    Softmax(transition.theta, sweeper.draw.index, row).write_gradient(work.out, live, [&](int cell, float s) {
-      float slope = load(tallies + cell);
-      if (term.weight != 0) slope += scale * structure_cost_slope(s, side(term, cell), term.tempering) * s;
-      return slope;
+    auto theta = hold(row, transition.theta, draw);
+    await_previous();
+    auto tallied = row.hold([&](Cell cell) { return tallies[cell.index]; });
+    float scale = tallies[support.nnz + kStructureGradient] * term.weight / float(support.classes);
+    with_softmax(row, theta, [&](auto s, auto) {
+      write_gradient(row, work.out, draw, live, s, [&](Cell cell) {
+        if (term.weight == 0) return tallied(cell);
+        float slope = structure_cost_slope(s(cell), side(term, cell), term.tempering);
+        return tallied(cell) + scale * slope * s(cell);
+      });
     });
   });
 }
@@ -109,13 +115,18 @@ MF_KERNEL(64) structure_kernel(const __grid_constant__ Structure work) {
   Sweeper sweeper(work.transition.support, work.sweep, work.draws);
   int64_t draw = sweeper.draw.index;
   sweeper.each_row([&](const SupportRow& row) {
-    Softmax softmax(work.transition.theta, draw, row);
+    auto theta = hold(row, work.transition.theta, draw);
     if (!work.upstream.data)
-      return row.each_cell([&](int cell) {
-        write(work.out, draw, cell, mf::tempered_sigmoid(softmax.s(cell), work.tempering));
+      return with_softmax(row, theta, [&](auto s, auto) {
+        row.each_cell([&](Cell cell) {
+          write(work.out, draw, cell.index, mf::tempered_sigmoid(s(cell), work.tempering));
+        });
       });
-    softmax.write_gradient(work.out, true, [&](int cell, float s) {
-      return read(work.upstream, draw, cell) * s * tempered_sigmoid_slope(s, work.tempering);
+    auto upstream = hold(row, work.upstream, draw);
+    with_softmax(row, theta, [&](auto s, auto) {
+      write_gradient(row, work.out, draw, true, s, [&](Cell cell) {
+        return upstream(cell) * s(cell) * tempered_sigmoid_slope(s(cell), work.tempering);
+      });
     });
   });
 }
@@ -124,7 +135,7 @@ MF_KERNEL(64) structure_kernel(const __grid_constant__ Structure work) {
 
 void normalise(Queue queue, const Forward& work) { launch_sweep(normalise_kernel, queue, work); }
 void theta_gradient(Queue queue, const ThetaGradient& work) {
-  launch_sweep(theta_gradient_kernel, queue, work);
+  launch_sweep(theta_gradient_kernel, queue, work, kEarly);
 }
 void structure(Queue queue, const Structure& work) { launch_sweep(structure_kernel, queue, work); }
 

@@ -23,11 +23,13 @@ class Learner {
 
   // No block of the second sweep reads the totals but this thread's.
   MF_DEVICE void update_totals() const {
-    float keep = fading(), *totals = state_.counts + support_.nnz;
+    float keep = fading(), *counts = state_.counts + support_.nnz, totals[kEvidenceTotals];
 #pragma unroll
     for (int i = 0; i < kEvidenceTotals; ++i)
-      totals[i] = (i == kSamples ? 1.f : keep) * totals[i] + work_.evidence[support_.nnz + i];
+      totals[i] = (i == kSamples ? 1.f : keep) * counts[i] + work_.evidence[support_.nnz + i];
     *state_.leak = estimate_leak(totals[kLeakVotes], totals[kLeakWeight], *state_.prior_leak);
+#pragma unroll
+    for (int i = 0; i < kEvidenceTotals; ++i) counts[i] = totals[i];
   }
 
  public:
@@ -44,14 +46,19 @@ class Learner {
     Floats<kPooled> sums{};
     sweeper_.each_row([&](const SupportRow& row) {
       int diagonal = row.cells.size() ? __ldg(support_.diagonal + row.index) : 0;
+      auto before = row.hold([&](Cell cell) {
+        return Floats<2>{state_.counts[cell.index], work_.evidence[cell.index]};
+      });
+      float stay = load(state_.prior + diagonal);
       Floats<2> votes{};  // in all, and on the diagonal
-      row.each_cell([&](int cell) {
-        float count = state_.counts[cell] = keep * state_.counts[cell] + load(work_.evidence + cell);
-        votes = votes + Floats<2>{count, cell == diagonal ? count : 0.f};
+      row.each_cell([&](Cell cell) {
+        Floats<2> parts = before(cell);
+        float count = state_.counts[cell.index] = keep * parts[0] + parts[1];
+        votes = votes + Floats<2>{count, cell.index == diagonal ? count : 0.f};
       });
       votes = row.group.sum(votes);
       if (!row.leads()) return;
-      RowCounts<float> counts{votes[0], votes[1], load(state_.prior + diagonal), 0.f};
+      RowCounts<float> counts{votes[0], votes[1], stay, 0.f};
       row_votes_[row.index] = counts.all;
       sums = sums + Floats<kPooled>{counts.all, counts.stayed(), counts.flipped()};
     });
@@ -76,12 +83,16 @@ class Learner {
     sweeper_.each_row([&](const SupportRow& row) {
       if (row.cells.size() == 0) return;
       int diagonal = __ldg(support_.diagonal + row.index);
+      auto known = row.hold([&](Cell cell) {
+        return Floats<2>{load(state_.prior + cell.index), state_.counts[cell.index]};
+      });
       RowCounts<float> counts{row_votes_[row.index], state_.counts[diagonal], load(state_.prior + diagonal),
                               load(state_.least_tilt + row.index)};
       RowMix<float> of = mf::mix(counts, tilt, mean_votes);
-      row.each_cell([&](int cell) {
-        float flip = of.prior * load(state_.prior + cell) + of.votes * state_.counts[cell];
-        state_.odds[cell] = cell == diagonal ? of.diagonal : flip;
+      row.each_cell([&](Cell cell) {
+        Floats<2> parts = known(cell);
+        float flip = of.prior * parts[0] + of.votes * parts[1];
+        state_.odds[cell.index] = cell.index == diagonal ? of.diagonal : flip;
       });
     });
   }
@@ -89,6 +100,8 @@ class Learner {
 
 MF_KERNEL(64) update_kernel(const __grid_constant__ Update work) {
   Learner learner(work);
+  await_previous();
+  if (work.stages == Update::kCount) let_next_start();
   if (work.stages & Update::kCount) learner.count();
   __syncthreads();
   if (work.stages & Update::kMix) learner.mix();
@@ -96,6 +109,6 @@ MF_KERNEL(64) update_kernel(const __grid_constant__ Update work) {
 
 }  // namespace
 
-void update(Queue queue, const Update& work) { launch_sweep(update_kernel, queue, work); }
+void update(Queue queue, const Update& work) { launch_sweep(update_kernel, queue, work, kEarly); }
 
 }  // namespace mf::gpu

@@ -12,7 +12,7 @@ struct Queue {
 };
 
 struct Grid {
-  int lanes, height, depth, blocks, splits, stretch;
+  int lanes, height, depth, blocks, splits, stretch, stack;
 };
 
 struct Sweep {
@@ -91,7 +91,7 @@ struct Update {
   int stages;
 };
 
-// Each is one launch, and throws if that fails.
+// Each is one launch, but that a forward pass calls normalise first. They throw if a launch fails.
 void normalise(Queue, const Forward&);
 void hard_forward(Queue, const Forward&);
 void dense_forward(Queue, const Forward&);

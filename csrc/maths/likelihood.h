@@ -41,6 +41,12 @@ struct Leak {
         floor(leak / classes),
         log_keep(log1p(-leak)),
         log_floor(log(leak) - log(classes)) {}
+
+  // P, from A.
+  template <class F>
+  MF_INLINE F mixed(F emitted) const {
+    return keep * emitted + floor;
+  }
 };
 
 template <class F>
@@ -71,7 +77,7 @@ constexpr float kLinearLimit = 1e-25f;
 // The same from A itself, where P is at least kLinearLimit.
 template <class F>
 MF_INLINE Likelihood<F> likelihood(F emitted, const Leak& leak) {
-  F total = leak.keep * emitted + leak.floor;
+  F total = leak.mixed(emitted);
   F inverse = 1.f / total;
   return {log(total), leak.keep * emitted * inverse, (leak.uniform - emitted) * inverse};
 }

@@ -71,8 +71,11 @@ class backend(ContextDecorator):
         _choice.forced = _choice.outer.pop()
 
 
-def choose(tensor: Tensor, obstacle: str | None = None) -> str:
-    """The back end for a call whose main input is `tensor`. An `obstacle` rules out every kernel."""
+def choose(tensor: Tensor, obstacle: str | None = None, best: str | None = None) -> str:
+    """The back end for a call whose main input is `tensor`.
+
+    An `obstacle` rules out every kernel. On a card, the `best` goes before the table's if it can serve.
+    """
     forced = _choice.forced
     if forced == "reference":
         return forced
@@ -80,6 +83,8 @@ def choose(tensor: Tensor, obstacle: str | None = None) -> str:
         obstacle = f"the input is {tensor.dtype}, and kernels take float32, bfloat16 and float16"
     if obstacle is None:
         if forced is None and tensor.is_cuda:
+            if best is not None and readiness.obstacle(best, tensor.device) is None:
+                return best
             return from_table(tensor.device, tensor.element_size(), tensor.shape[-1] if tensor.dim() else 1)
         if forced in GPU_NAMES:
             obstacle = readiness.obstacle(forced, tensor.device)

@@ -7,19 +7,17 @@ from torch import Tensor
 
 from masking_fast import _cuda  # type: ignore[attr-defined]
 from masking_fast.backends.gpu.kernels import Backward, Forward, Stage
-from masking_fast.backends.gpu.plans import Sweep
+from masking_fast.backends.gpu.plans import Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
 from masking_fast.backends.packing import Held, address, elbo, matrix, output, support, transition
 from masking_fast.backends.rule import State
 from masking_fast.layout import Layout
 
+GRAIN = Grain(rows=4, cells=4, blocks=2048)
+
 
 def is_emulated() -> bool:
     return _cuda.EMULATED
-
-
-def normalise(work: Forward) -> None:
-    _forward(_cuda.normalise, work)
 
 
 def hard_forward(work: Forward) -> None:

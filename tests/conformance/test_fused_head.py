@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from kit import heads
+from kit import heads, masks
 from kit.backends import threads
 from kit.compare import evaluate, upstream_like
 from kit.problems import LOSS_FEATURES, in_float64
@@ -61,11 +61,22 @@ def test_shapes_around_the_tiles_of_the_products(draw, monkeypatch, batch, class
 
 
 @pytest.mark.parametrize("frozen", heads.OPERANDS)
-def test_a_frozen_operand(draw, frozen):
-    problem = draw(MASK, 7)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_frozen_operand(draw, frozen, dtype):
+    problem = draw(MASK, 7, dtype=dtype)
     everything = evaluate(mf.linear_masking_loss, problem)
     found = evaluate(partial(mf.linear_masking_loss, **{frozen: problem.pop(frozen)}), problem)
     torch.testing.assert_close(found, {name: x for name, x in everything.items() if name != frozen})
+
+
+def test_a_sixteen_bit_head_learns_as_its_logits_would(backend, draw):
+    actual, expected = mf.MaskingLoss(MASK), mf.MaskingLoss(MASK)
+    problem = draw(MASK, 7, dtype=torch.bfloat16, ignored=0.2)
+    operands = [problem[name].requires_grad_() for name in heads.OPERANDS]
+    actual.fused(*operands, problem["target"]).backward()
+    with mf.backend("reference"):
+        expected(torch.nn.functional.linear(*operands).float().cpu(), problem["target"].cpu()).backward()
+    assert_learned_the_same(actual, expected, rtol=1e-4)
 
 
 def test_a_module_learns_once_from_all_its_chunks(backend, draw):
@@ -76,3 +87,40 @@ def test_a_module_learns_once_from_all_its_chunks(backend, draw):
         criterion(linear(problem["features"].cpu()), problem["target"].cpu()).backward()
     assert_learned_the_same(fused, criterion, rtol=1e-4)
     torch.testing.assert_close(fused.linear.weight.grad.cpu(), linear.weight.grad)
+
+
+@pytest.fixture
+def small_tiles(backend, monkeypatch):
+    """Both axes take several blocks, of several steps."""
+    if backend.name != "triton":
+        pytest.skip("only Triton tiles a head")
+    from masking_fast.backends.triton import tiled
+
+    monkeypatch.setattr(tiled, "LEAST_STEPS", 2)
+    monkeypatch.setattr(tiled, "_tilings", lambda call: [tiled.Tiling(16, 16, 4, 2)] * 2)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize(
+    ("dtype", "width", "feature", "reduction"),
+    [(torch.bfloat16, 20, "per-sample-structure", "none"), (torch.float16, 7, "weighted", "mean")],
+    ids=str,
+)
+def test_a_tiled_head_of_several_blocks(draw, dtype, width, feature, reduction):
+    options = LOSS_FEATURES[feature] | {"ignored": 0.2, "reduction": reduction}
+    check(draw(masks.scattered_groups(43, 11), 35, width, dtype=dtype, **options))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("width", [48, 100, 256])
+def test_sixteen_bit_heads_of_each_width(draw, width):
+    problem = draw(mf.Mask.block(1500, 5), 700, width, dtype=torch.bfloat16, leak=0.1, ignored=0.1)
+    problem["head_weight"] = problem["head_weight"].sign() * (problem["head_weight"].abs() == 1) / 4
+    check(problem | {"features": problem["features"].round()})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_small_gradients_of_well_fitted_rows_survive_sixteen_bits(draw, dtype):
+    problem = draw(mf.Mask.identity(8), 8, 8, dtype=dtype, reduction="none", structure_weight=0.0)
+    eye = torch.eye(8).to(problem["features"])
+    check(problem | {"features": 7 * eye, "head_weight": eye, "target": eye.argmax(1)})

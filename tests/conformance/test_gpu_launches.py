@@ -60,12 +60,14 @@ def test_a_learning_step_is_two_launches_forward_one_back_and_at_most_two_more(
     backend, launches, monkeypatch, few_cells, updates
 ):
     monkeypatch.setattr(plans, "FEW_CELLS", few_cells)
+    planned = KERNELS[backend.name]
+    monkeypatch.setitem(KERNELS, backend.name, passes.Passes(backend.name, planned.kernels, planned.tiles))
     mask = mf.Mask.tridiagonal(200)
     criterion, one = mf.MaskingLoss(mask), torch.ones((), device=backend.device)
     logits, target = noisy_batch(true_transition(mask), 4, device=backend.device)
     step(criterion, logits.requires_grad_(), target)
     kernels, operators = launches(lambda: torch.autograd.grad(criterion(logits, target), logits, one))
-    assert kernels == ["normalise", "hard_forward", "hard_backward", *["update"] * updates]
+    assert kernels == ["hard_forward", "hard_backward", *["update"] * updates]
     assert set(operators) <= {"item", "_local_scalar_dense"}  # the learner's handle, which is on the CPU
     assert len(operators) == 2
 
@@ -74,7 +76,7 @@ def test_the_forward_pass_of_the_op_is_two_launches(draw, launches, soft):
     problem = draw(MASK, 4, soft=soft, per_sample=True, weighted=True, wider=True)
     mf.masking_loss(**problem)
     second = "dense_forward" if soft else "hard_forward"
-    assert launches(lambda: mf.masking_loss(**problem)) == (["normalise", second], [])
+    assert launches(lambda: mf.masking_loss(**problem)) == ([second], [])
 
 
 def test_compiled_ops_and_modules_run_these_kernels(backend, draw, launches):
@@ -82,7 +84,7 @@ def test_compiled_ops_and_modules_run_these_kernels(backend, draw, launches):
     op = torch.compile(mf.masking_loss, fullgraph=True, backend="aot_eager", dynamic=True)
     for batch in (3, 5):
         check(op, draw(MASK, batch, leak=0.1), truth=mf.masking_loss)
-    assert launches(lambda: op(**draw(MASK, 5, leak=0.1)))[0] == ["normalise", "hard_forward"]
+    assert launches(lambda: op(**draw(MASK, 5, leak=0.1)))[0] == ["hard_forward"]
 
     actual = mf.MaskingLoss(MASK)
     expected, module = copy.deepcopy(actual), torch.compile(actual, fullgraph=True, backend="aot_eager")

@@ -55,11 +55,30 @@ def test_every_valid_tile_on_hard_targets(use_tile, tile):
 
 
 @pytest.mark.parametrize("tile", [Tile(*block, 2) for block in BLOCKS], ids=str)
-def test_every_valid_block_on_smoothed_targets(use_tile, tile):
+def test_every_valid_block_on_smoothed_targets(use_tile, monkeypatch, tile):
     use_tile(tile)
-    mask = masks.one_wide_row(tile.lanes + 19) | mf.Mask.column(tile.lanes + 19, [3])
-    options = EVERYTHING | {"per_sample": tile.height in (2, 16), "label_smoothing": 0.1}
-    check(mf.masking_loss, draw(mask, tile.height + 1, **options))
+    monkeypatch.setattr(plans, "stacked_tile", lambda *_: tile)
+    mask = masks.one_wide_row(tile.lanes + 51) | mf.Mask.column(tile.lanes + 51, [3])
+    stacked = tile.lanes >= 4 and tile.height not in (2, 16)
+    options = EVERYTHING | {"per_sample": not stacked, "label_smoothing": 0.1}
+    check(mf.masking_loss, draw(mask, tile.height * (4 if stacked else 1) + 1, **options))
+
+
+@pytest.mark.parametrize("classes", [7, 140])
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_stack_with_one_faint_row_among_others(classes, soft):
+    problem = draw(mf.Mask.tridiagonal(classes), 11, soft=soft, label_smoothing=0.1)
+    gap = problem["logits"][5, 0] = 90
+    check(mf.masking_loss, problem, slack=gap / 20)  # as in test_extremes.py: float32 rounds the gap
+
+
+@pytest.mark.parametrize("mask", [mf.Mask.tridiagonal(70), masks.one_wide_row(70)], ids=["narrow", "wide"])
+def test_lanes_that_hold_several_cells(monkeypatch, mask):
+    monkeypatch.setattr(plans, "BUSY_THREADS", 1)
+    problem = draw(mask, 3, per_sample=True, wider=True, structure_weight=0.1, leak=0.1)
+    check(mf.masking_loss, problem)
+    structure = {name: problem[name] for name in ("transition_logits", "support")}
+    check(mf.transition_structure, structure, slack=4)
 
 
 @pytest.mark.parametrize("tile", [Tile(4, 8, 2), Tile(32, 1, 4)], ids=str)

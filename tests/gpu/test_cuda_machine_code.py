@@ -74,7 +74,8 @@ def test_a_launch_that_fails_raises(library, monkeypatch):
 
 
 def test_every_kernel_fits_and_none_spills(kernels):
-    assert set(map(name_of, kernels)) == {name for name in vars(Kernels) if not name.startswith("_")}
+    methods = {name for name in vars(Kernels) if not name.startswith("_")}
+    assert set(map(name_of, kernels)) == {"normalise", *methods}
     for kernel in kernels:
         assert kernel.registers * MOST_THREADS.get(name_of(kernel), 512) <= 2**16, kernel.name
         assert kernel.shared <= SHARED_BYTES, kernel.name

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -80,13 +81,46 @@ def test_a_graph_learns_from_each_replay():
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_compiled_loss_learns_once_a_step(mode):
+def test_compiled_losses_each_learn_once_a_step(mode):
     torch.compiler.reset()
-    data, criterion = batches(5), mf.MaskingLoss(mf.Mask.tridiagonal(MASK.num_classes)).cuda()
-    compiled = torch.compile(criterion, fullgraph=True, mode=mode)
-    for logits, target in data:
-        step(compiled, logits, target)
-    assert_learned_the_same(criterion, taught(data), rtol=1e-4)
+    data, mask = batches(9), mf.Mask.tridiagonal(MASK.num_classes)
+    compiled = torch.compile(lambda loss, logits, y: loss(2 * logits, y), fullgraph=True, mode=mode)
+    criteria = {mf.MaskingLoss(mask).cuda(): own for own in (data[:5], data[5:])}
+    for criterion, own in criteria.items():
+        for logits, target in own:
+            step(partial(compiled, criterion), logits / 2, target)
+    for criterion, own in criteria.items():
+        assert_learned_the_same(criterion, taught(own), rtol=1e-4)
+
+
+def test_the_compiled_op_replays_in_a_graph():
+    torch.compiler.reset()
+    compiled = torch.compile(mf.masking_loss, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):
+        check(compiled, draw(MASK, 300, device="cuda", leak=0.1, seed=seed), truth=mf.masking_loss)
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
+def test_a_learning_step_is_four_launches(label_smoothing):
+    criterion, ((logits, target),) = mf.MaskingLoss(MASK, label_smoothing=label_smoothing), batches(1)
+    logits, one = logits[:200].requires_grad_(), torch.ones((), device="cuda")
+    step(criterion, logits, target[:200])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as seen:
+        torch.autograd.grad(criterion(logits, target[:200]), logits, one)
+        torch.cuda.synchronize()
+    assert sum(event.device_type.name == "CUDA" for event in seen.events()) == 4
+
+
+@pytest.mark.parametrize("classes", [10, 300_000])
+def test_kernels_that_start_early_see_each_new_transition(classes):
+    """With no wait between the steps, and the same memory for each, a stale read would show."""
+    problem = draw(mf.Mask.tridiagonal(classes), 64, device="cuda", leak=0.1)
+    thetas = [problem["transition_logits"] * scale for scale in (1, -2)]
+    torch.cuda._sleep(10**8)
+    results = [evaluate(mf.masking_loss, problem | {"transition_logits": theta}) for theta in 20 * thetas]
+    for theta, own in zip(thetas, (results[::2], results[1::2]), strict=True):
+        expected = check(mf.masking_loss, problem | {"transition_logits": theta})
+        torch.testing.assert_close(own, [expected] * 20, rtol=1e-4, atol=1e-7)
 
 
 @pytest.mark.usefixtures("deterministic")

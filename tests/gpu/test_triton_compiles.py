@@ -9,10 +9,12 @@ from kit.problems import DTYPES
 import masking_fast as mf
 from masking_fast.backends import KERNELS, rule
 from masking_fast.backends.gpu import passes, table
-from masking_fast.backends.jobs import Elbo, Product, Sigmoid, Structure
+from masking_fast.backends.jobs import Elbo, Head, Product, Sigmoid, Structure
 
 triton = pytest.importorskip("triton")
 from gpu.triton_offline import compiling, machine_code  # noqa: E402
+
+from masking_fast.backends.triton import tiled  # noqa: E402
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="the interpreter compiles nothing")
 
@@ -113,6 +115,29 @@ def test_a_view_of_padded_rows_is_read_wide_too(launched, tmp_path):
     step(call._replace(logits=empty(64, 50_304, dtype=torch.bfloat16)[:, 1:50_258]))
     for compiled in launched[1:3]:
         assert sass.count(machine_code(compiled, tmp_path).instructions, "LDG", "128")
+
+
+@pytest.mark.parametrize(
+    ("capability", "card", "width", "shared"),
+    [
+        *((80, table.ANY_CARD, width, 99 * 1024) for width in tiled.TILINGS[table.ANY_CARD]),  # as on sm_86
+        *((90, "sm_90", width, 227 * 1024) for width in tiled.TILINGS["sm_90"]),
+    ],
+)
+def test_each_tiling_of_a_head_fits_and_uses_tensor_cores(monkeypatch, tmp_path, capability, card, width, shared):
+    monkeypatch.setattr(tiled, "card_of", lambda device: card)
+    shapes = (4096, width), (70_000, width), (70_000,)
+    operands = [empty(*shape, dtype=torch.bfloat16).requires_grad_() for shape in shapes]
+    call = Head.of(operands, loss(mf.Mask.tridiagonal(70_000), torch.bfloat16, 4096))
+    with compiling(capability) as kernels:
+        result, saved = tiled.head_forward(call)
+        tiled.head_backward(call, saved, result, call.foreseen())
+    for compiled in (kernels[0], kernels[-1]):
+        kernel = machine_code(compiled, tmp_path)
+        assert kernel.stack == 0, f"{kernel.name} spills"
+        assert compiled.metadata.shared <= shared
+        assert sass.count(kernel.instructions, "HGMMA" if capability == 90 else "HMMA")
+        assert sass.count(kernel.instructions, "LDGSTS", "128")
 
 
 def test_a_stray_label_is_asserted_and_other_sizes_compile_nothing_new(launched):

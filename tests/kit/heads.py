@@ -12,6 +12,7 @@ OPERANDS = ("features", "head_weight", "head_bias")
 
 def shrink_chunks(monkeypatch, rows=4):
     monkeypatch.setattr(chunks, "most_rows", lambda *_: rows)
+    monkeypatch.setattr(chunks, "least_rows", lambda *_: rows)
 
 
 def draw(mask, batch, width=5, *, bias=True, **options):

@@ -1,4 +1,4 @@
-"""The kernels that a GPU back end supplies. Each method is one launch, on the current device and stream.
+"""The kernels that a GPU back end supplies. They run on the current device and stream.
 
 Every tensor has a last stride of 1 and any alignment, no launch is empty, and all offsets are 64-bit. The
 formulas are those of csrc/maths. A transition product comes as an `Elbo` whose target is None.
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from masking_fast.backends.gpu.plans import BackwardPlan, ForwardPlan, Sweep
+from masking_fast.backends.gpu.plans import BackwardPlan, ForwardPlan, Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
 from masking_fast.backends.rule import State
 from masking_fast.layout import Layout
@@ -29,10 +29,10 @@ class Forward(NamedTuple):
 class Backward(NamedTuple):
     """Of `call`, `theta` gives only its rank and `leak` is not read: `saved` holds both.
 
-    `tallies` is `[plan.copies, nnz + TOTALS]`, zeroed, in the order of theta. A row with its own theta adds
-    to its own copy, and any other to the copy `block % copies`. Where the call learns, the cells take the
-    votes and the totals are those of the evidence. Otherwise the cells take the gradient in ln s, and the
-    first two totals are the gradient in the leak and that in `structure_weight * K`.
+    `tallies` is `[plan.copies, nnz + TOTALS]` laid flat, zeroed, in the order of theta. A row with its own
+    theta adds to its own copy, and any other to the copy `block % copies`. Where the call learns, the cells
+    take the votes and the totals are those of the evidence. Otherwise the cells take the gradient in ln s,
+    and the first two totals are the gradient in the leak and that in `structure_weight * K`.
     """
 
     call: Elbo
@@ -51,11 +51,13 @@ class Stage(IntFlag):
 
 
 class Kernels(Protocol):
-    def normalise(self, work: Forward) -> None:
-        """Saves ln s and the leak, asserts the leak's range, and zeroes the tickets and the votes' room.
+    """Each method is one launch. A forward pass has one more before it, which normalises theta.
 
-        With a structure weight it also writes the parts of K.
-        """
+    That saves ln s and the leak, asserts the leak's range, and zeroes the tickets and the votes' room. With
+    a structure weight it also writes the parts of K.
+    """
+
+    GRAIN: Grain
 
     def hard_forward(self, work: Forward) -> None:
         """The loss for hard targets. Saves the sums of each row and of its column, and the denominator.

@@ -5,7 +5,7 @@ Nothing here waits for the card or keeps memory between calls, so any stream and
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from masking_fast.backends.jobs import REDUCTIONS, Call, Elbo, Gradients, Produc
 from masking_fast.layout import Layout
 
 _FLOAT = torch.float32
+_TOGETHER, _IN_TURN = [Stage.COUNT | Stage.MIX], [Stage.COUNT, Stage.MIX]
 must_repeat = torch.are_deterministic_algorithms_enabled
 
 
@@ -39,6 +40,7 @@ class Passes:
         self.name, self.kernels, self.tiles = name, kernels, tiles
         self._forward_plan = lru_cache(1024)(self._plan_forward)
         self._backward_plan = lru_cache(1024)(self._plan_backward)
+        self._update_plan = lru_cache(1024)(partial(plans.update, grain=kernels.GRAIN))
 
     def saved_size(self, call: Call) -> int:
         if isinstance(call, Product):
@@ -65,17 +67,19 @@ class Passes:
         ordered = tallied and not shape.per_sample and must_repeat()
         plan = self._backward_plan(shape, logits.device, logits.itemsize, ordered)
         jobs.check_saved(saved, plan.saved.size)
-        fresh = _those(call, [wanted[0] and room is None, *wanted[1:3]])
-        gradients = [None if x is None else x.new_empty(x.shape) for x in fresh]
-        gradients[0] = gradients[0] if room is None else room
+        gradients = [
+            room if room is not None or not wanted[0] else _fresh(logits),
+            _fresh(call.target) if wanted[1] else None,
+            _fresh(call.theta) if wanted[2] else None,
+        ]
         scratch = tallies = leak = None
         if shape.dense:
             scratch = saved.new_empty(plan.grid.blocks * plan.grid.height * plan.planes * shape.classes)
         if shape.learns and not ordered:
             # Zeroed by the forward pass, which spares a launch. Only the first backward pass learns.
-            tallies = saved.data[plans.HEADER : plans.HEADER + plan.copies * pitch].view(-1, pitch)
+            tallies = saved.data[plans.HEADER : plans.HEADER + plan.copies * pitch]
         elif tallied:
-            tallies = saved.new_zeros(plan.copies, pitch)
+            tallies = saved.new_zeros(plan.copies * pitch)
 
         upstream = _rows(upstream) if upstream.dim() == 2 else upstream
         work = Backward(call, plan, saved, scratch, upstream, gradients[0], gradients[1], tallies)
@@ -83,12 +87,12 @@ class Passes:
             (self.kernels.dense_backward if shape.dense else self.kernels.hard_backward)(work)
             if tallies is not None:
                 if plan.copies > 1 and not shape.per_sample:
-                    tallies = tallies.sum(0, keepdim=True)
+                    tallies = tallies.view(-1, pitch).sum(0)
                 if gradients[2] is not None:
                     self.kernels.theta_gradient(call, plan.sweep, tallies, gradients[2])
                 if shape.learns:
-                    return [*gradients, None, None, tallies[0]]
-                leak = tallies[:, shape.nnz].sum() if wanted[3] else None
+                    return [*gradients, None, None, tallies]
+                leak = tallies[shape.nnz :: pitch].sum() if wanted[3] else None
         return [*gradients, leak, None]
 
     def product_backward(
@@ -115,10 +119,10 @@ class Passes:
         return [self._sigmoid(call, _rows(upstream.reshape(-1)))]
 
     def update(self, state: rule.State, layout: Layout, evidence: Tensor) -> None:
-        sweep = plans.update(layout.classes, layout.nnz, layout.widest_row)
+        sweep = self._update_plan(layout.classes, layout.nnz, layout.widest_row)
         scratch = evidence.new_empty(layout.classes + 3 * sweep.parts)
         with torch.cuda.device_of(evidence):
-            for stages in [Stage.COUNT | Stage.MIX] if sweep.parts == 1 else [Stage.COUNT, Stage.MIX]:
+            for stages in _TOGETHER if sweep.parts == 1 else _IN_TURN:
                 self.kernels.update(state, layout, evidence, sweep, scratch, stages)
 
     def _forward(self, call: Elbo, size: Sequence[int], state: rule.State | None) -> tuple[Tensor, Tensor]:
@@ -139,7 +143,6 @@ class Passes:
         odds = None if state is None else state.odds
         work = Forward(call, plan, saved, scratch, result, leak, fixed_leak, odds)
         with torch.cuda.device_of(logits):
-            self.kernels.normalise(work)
             (self.kernels.dense_forward if shape.dense else self.kernels.hard_forward)(work)
         return result, saved
 
@@ -148,7 +151,7 @@ class Passes:
         out = theta.new_empty(theta.shape)
         if out.numel():
             draws = len(theta) if theta.dim() == 2 else None
-            sweep = plans.sweep(layout.classes, layout.nnz, layout.widest_row, draws)
+            sweep = plans.sweep(layout.classes, layout.nnz, layout.widest_row, draws, self.kernels.GRAIN)
             with torch.cuda.device_of(theta):
                 self.kernels.structure(call._replace(theta=theta), sweep, upstream, out)
         return out
@@ -164,12 +167,12 @@ class Passes:
         return table.find(self.tiles, card_of(device), itemsize, shape.classes, self.name)
 
     def _plan_forward(self, shape: plans.Shape, device: torch.device, itemsize: int) -> plans.ForwardPlan:
-        return plans.forward(shape, self._entry(shape, device, itemsize).forward)
+        return plans.forward(shape, self._entry(shape, device, itemsize).forward, self.kernels.GRAIN)
 
     def _plan_backward(
         self, shape: plans.Shape, device: torch.device, itemsize: int, ordered: bool
     ) -> plans.BackwardPlan:
-        return plans.backward(shape, self._entry(shape, device, itemsize).backward, ordered)
+        return plans.backward(shape, self._entry(shape, device, itemsize).backward, self.kernels.GRAIN, ordered)
 
 
 def _as_elbo(call: Product) -> Elbo:
@@ -187,6 +190,10 @@ def _shape(call: Elbo) -> plans.Shape:
 
 def _those(call: Any, wanted: Sequence[bool]) -> Gradients:
     return [x if want else None for x, want in zip(call, wanted, strict=False)]
+
+
+def _fresh(like: Tensor) -> Tensor:
+    return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
 def _rows(tensor: Any) -> Any:

@@ -13,14 +13,23 @@ from masking_fast.backends.rule import TOTALS
 HEADER = 2  # `saved` opens with the denominator of the mean, and the leak
 WARP = 32
 SWEEP_THREADS, UPDATE_THREADS = 256, 1024
-MOST_BLOCKS = 8192  # the last block to finish adds up a number from each
+MOST_BLOCKS = 2**16
 MOST_PARTS = 1024
-BUSY_BLOCKS = 1024  # enough to fill a card: with fewer rows than this, long ones are split
+BUSY_BLOCKS, BUSY_THREADS = 1024, 2**17  # enough to fill a card: with fewer rows, long ones are split
 LEAST_STRETCH, MOST_SPLITS = 8192, 64
 FEW_CELLS = 4096  # up to here one block learns by itself, and atomic sums are spread over copies
 ROWS_PER_COPY, ROOM_FOR_COPIES = 256, 2**16
 MOST_THREADS, LONG_DENSE_ROW = 512, 2**15  # from here the scratch allows few blocks, so they are wide
+LABELS_PER_LANE, LEAST_THREADS = 8, 128  # where rows are stacked
 MOST_SCRATCH = 2**25  # floats; fewer blocks run where each needs much memory of its own
+
+
+class Grain(NamedTuple):
+    """How much a back end's kernels do at a time."""
+
+    rows: int  # that a thread takes together in a dense pass with a shared theta: a stack
+    cells: int  # of a row of the support, that a thread holds
+    blocks: int  # at most, in a forward pass, whose last block adds up a number from each
 
 
 class Shape(NamedTuple):
@@ -39,7 +48,8 @@ class Grid(NamedTuple):
     """A pass over the logits, by `blocks` × `splits` blocks of a `Tile`.
 
     Block `(b, k)` takes the tiles of rows `b, b + blocks, …`, and in them the `stretch` classes from
-    `k · stretch`. Rows are split only where `height` is 1, and never in a dense pass.
+    `k · stretch`. Rows are split only where `height` is 1, and never in a dense pass. Each group of
+    `lanes` threads takes `stack` rows, so a tile has `height · stack`.
     """
 
     lanes: int
@@ -48,6 +58,7 @@ class Grid(NamedTuple):
     blocks: int
     splits: int
     stretch: int
+    stack: int
 
 
 class Sweep(NamedTuple):
@@ -110,8 +121,10 @@ def saved(shape: Shape) -> Saved:
     return Saved(HEADER + votes, row_sums, row_sums + shape.rows * (2 if shape.dense else 4))
 
 
-def forward(shape: Shape, tile: Tile) -> ForwardPlan:
-    grid, cells = _grid(shape, tile, MOST_BLOCKS), _sweep_of(shape)
+def forward(shape: Shape, tile: Tile, grain: Grain) -> ForwardPlan:
+    tile, stack = _stacked(shape, tile, grain)
+    grid = _grid(shape, tile, stack, min(grain.blocks, MOST_BLOCKS))
+    cells = _sweep_of(shape, grain)
     split_rows = shape.rows if grid.splits > 1 else 0
     if split_rows:  # whichever block finishes a row gives its loss to the totals, so no block has two rows
         grid = grid._replace(blocks=split_rows)
@@ -122,10 +135,11 @@ def forward(shape: Shape, tile: Tile) -> ForwardPlan:
     return ForwardPlan(grid, cells, saved(shape), scratch)
 
 
-def backward(shape: Shape, tile: Tile, ordered: bool) -> BackwardPlan:
+def backward(shape: Shape, tile: Tile, grain: Grain, ordered: bool) -> BackwardPlan:
     """If `ordered`, each block has a copy of the tallies to itself, and adds to it a row at a time."""
     most, pitch = MOST_BLOCKS, shape.nnz + TOTALS
-    planes = (3 if shape.learns else 2) if shape.dense else 0
+    tile, stack = _stacked(shape, tile, grain)
+    planes = max(3 if shape.learns else 2, stack) if shape.dense else 0
     if ordered:
         tile = Tile(max(tile.lanes, WARP), 1, tile.depth)
         most = _within(MOST_SCRATCH // pitch, 1, BUSY_BLOCKS)
@@ -133,39 +147,60 @@ def backward(shape: Shape, tile: Tile, ordered: bool) -> BackwardPlan:
         most = min(most, max(MOST_SCRATCH // (tile.height * planes * shape.classes), BUSY_BLOCKS // 8))
         if tile.height == 1 and shape.classes >= LONG_DENSE_ROW:
             tile = tile._replace(lanes=MOST_THREADS)
-    grid = _grid(shape, tile, most)
+    grid = _grid(shape, tile, stack, most)
     if shape.per_sample or ordered:
         copies = shape.rows if shape.per_sample else grid.blocks
     else:
         spare = min(shape.rows, ROOM_FOR_COPIES) // pitch if shape.nnz <= FEW_CELLS else 0
         copies = 1 + min(spare, (shape.rows - 1) // ROWS_PER_COPY)
-    return BackwardPlan(grid, _sweep_of(shape), saved(shape), copies, planes)
+    return BackwardPlan(grid, _sweep_of(shape, grain), saved(shape), copies, planes)
 
 
-def sweep(classes: int, nnz: int, widest_row: int, draws: int | None, threads: int = SWEEP_THREADS) -> Sweep:
-    """`draws` is None for a shared theta. The lanes suit the mean row, unless one row is far wider."""
-    lanes = _within(_power_of_two(max(_cover(nnz, classes), widest_row // 64)), 2, SWEEP_THREADS)
+def sweep(
+    classes: int, nnz: int, widest_row: int, draws: int | None, grain: Grain, threads: int = SWEEP_THREADS
+) -> Sweep:
+    """`draws` is None for a shared theta. The lanes suit the mean row, unless one row is far wider.
+
+    A lane has one cell of such a row while there are threads to spare, and then as many as it can hold.
+    """
+    spare = BUSY_THREADS if threads == SWEEP_THREADS else threads
+    held = _within(_cover(_power_of_two(_cover(nnz, classes)) * classes * (draws or 1), spare), 1, grain.cells)
+    lanes = _power_of_two(max(_cover(nnz, classes * held), widest_row // 64))
+    lanes = _within(lanes, 1 if held > 1 else 2, SWEEP_THREADS)
     height = threads // lanes if draws is None else min(threads // lanes, _power_of_two(classes))
     stack = threads // (lanes * height)
     blocks = _cover(draws or 1, stack)
     return Sweep(lanes, height, stack, blocks, _within(MOST_PARTS // blocks, 1, _cover(classes, height)))
 
 
-def update(classes: int, nnz: int, widest_row: int) -> Sweep:
+def update(classes: int, nnz: int, widest_row: int, grain: Grain) -> Sweep:
     if nnz <= FEW_CELLS:
-        return sweep(classes, nnz, widest_row, None, UPDATE_THREADS)._replace(parts=1)
-    return sweep(classes, nnz, widest_row, None)
+        return sweep(classes, nnz, widest_row, None, grain, UPDATE_THREADS)._replace(parts=1)
+    return sweep(classes, nnz, widest_row, None, grain)
 
 
-def _sweep_of(shape: Shape) -> Sweep:
-    return sweep(shape.classes, shape.nnz, shape.widest_row, shape.rows if shape.per_sample else None)
+def stacked_tile(classes: int, stacks: int, stack: int) -> Tile:
+    """Wide enough for the rows at work to stay in the cache, and wider where there are few of them."""
+    lanes = max(_cover(classes, LABELS_PER_LANE), min(_cover(classes, 2), BUSY_THREADS // 2 // stacks))
+    lanes = _within(_power_of_two(lanes), stack, MOST_THREADS)
+    return Tile(lanes, _cover(LEAST_THREADS, lanes), 4)
 
 
-def _grid(shape: Shape, tile: Tile, most_blocks: int) -> Grid:
-    blocks, splits = min(_cover(shape.rows, tile.height), most_blocks), 1
+def _stacked(shape: Shape, tile: Tile, grain: Grain) -> tuple[Tile, int]:
+    if not shape.dense or shape.per_sample or grain.rows == 1:
+        return tile, 1
+    return stacked_tile(shape.classes, _cover(shape.rows, grain.rows), grain.rows), grain.rows
+
+
+def _sweep_of(shape: Shape, grain: Grain) -> Sweep:
+    return sweep(shape.classes, shape.nnz, shape.widest_row, shape.rows if shape.per_sample else None, grain)
+
+
+def _grid(shape: Shape, tile: Tile, stack: int, most_blocks: int) -> Grid:
+    blocks, splits = min(_cover(shape.rows, tile.height * stack), most_blocks), 1
     if tile.height == 1 and not shape.dense:
-        splits = _within(min(BUSY_BLOCKS // blocks, shape.classes // LEAST_STRETCH), 1, MOST_SPLITS)
-    return Grid(*tile, blocks, splits, _cover(shape.classes, splits))
+        splits = _within(min(BUSY_BLOCKS // shape.rows, shape.classes // LEAST_STRETCH), 1, MOST_SPLITS)
+    return Grid(*tile, blocks, splits, _cover(shape.classes, splits), stack)
 
 
 def _cover(size: int, step: int) -> int:

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from masking_fast.backends import rule
 from masking_fast.backends.gpu.kernels import Backward, Forward, Stage
-from masking_fast.backends.gpu.plans import WARP, Sweep
+from masking_fast.backends.gpu.plans import WARP, Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
 from masking_fast.backends.triton import dense, hard, language, learning, support
 from masking_fast.backends.triton.sigmoid import tempered_sigmoid
 from masking_fast.layout import Layout
 
+GRAIN = Grain(rows=1, cells=1, blocks=8192)
 _SIGMOID_BLOCK = 2048
 _FORWARD_REGISTERS, _DENSE_REGISTERS = 96, 128  # given no limit, ptxas spills a few to fit one more block
 _ASSERTS = {"debug": True, "sanitize_overflow": False}  # Triton drops asserts unless it is debugging
@@ -21,7 +22,7 @@ def is_emulated() -> bool:
     return language.INTERPRETED.value
 
 
-def normalise(work: Forward) -> None:
+def _normalise(work: Forward) -> None:
     call, plan, snapshot = work.call, work.plan, work.odds is not None
     support.normalise[plan.sweep.blocks, plan.sweep.parts](
         **_sweep(call.theta if work.odds is None else work.odds, call, plan.sweep),
@@ -39,27 +40,30 @@ def normalise(work: Forward) -> None:
     )
 
 
-def hard_forward(work: Forward) -> None:
+def hard_forward(work: Forward, tabled: bool = False) -> None:
     grid = work.plan.grid
+    _normalise(work)
     hard.forward[grid.blocks, grid.splits](
         **_forward(work),
         stretches_at=work.plan.scratch.stretches,
         stretch=grid.stretch,
+        TABLED=tabled,
         maxnreg=_FORWARD_REGISTERS,
     )
 
 
 def dense_forward(work: Forward) -> None:
+    _normalise(work)
     dense.forward[work.plan.grid.blocks, 1](**_forward(work), **_dense(work.call))
 
 
-def hard_backward(work: Backward) -> None:
+def hard_backward(work: Backward, tabled: bool = False) -> None:
     grid, logits, gradient = work.plan.grid, work.call.logits, work.logits_gradient
     congruent = gradient is not None and not (
         (logits.data_ptr() - gradient.data_ptr()) % 16
         or (logits.stride(0) - gradient.stride(0)) * logits.itemsize % 16
     )
-    hard.backward[grid.blocks, grid.splits](**_backward(work), stretch=grid.stretch, CONGRUENT=congruent)
+    hard.backward[grid.blocks, grid.splits](**_backward(work), stretch=grid.stretch, CONGRUENT=congruent and not tabled, TABLED=tabled)
 
 
 def dense_backward(work: Backward) -> None:
@@ -69,6 +73,7 @@ def dense_backward(work: Backward) -> None:
 
 
 def theta_gradient(call: Elbo, sweep: Sweep, tallies: Tensor, out: Tensor) -> None:
+    tallies = tallies.view(-1, call.layout.nnz + rule.TOTALS)
     _theta_gradient(call, sweep, tallies, out, call.allowed, call.structure_weight, tallied=True)
 
 

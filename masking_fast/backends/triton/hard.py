@@ -1,6 +1,7 @@
 """The loss for hard targets: a log-sum-exp over each row, and another over its label's sources.
 
-Several short rows share a block, and a few very long rows are each split over several.
+Several short rows share a block, and a few very long rows are each split over several. Where they
+are TABLED, the logits and their gradient are the tables of head.py.
 """
 
 import triton
@@ -14,6 +15,7 @@ from masking_fast.backends.triton.maths import INFINITY, LOWEST
 from masking_fast.backends.triton.rows import row_sums, write_softmax
 
 MOST_SPLITS = tl.constexpr(plans.MOST_SPLITS)
+SOURCES_AT = tl.constexpr(2)  # in a row of a table
 
 
 @kernel
@@ -42,6 +44,7 @@ def forward(
     stretches_at: tl.int64,
     parts: tl.int32,
     stretch: tl.int32,
+    TABLED: tl.constexpr,
     LANES: tl.constexpr,
     HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -57,7 +60,10 @@ def forward(
         inside, z, draw = row < rows, logits + row * logits_stride, row * per_sample
         label, live, mass = read_labels(labels, weight, (ignores, ignore_index), row, inside, classes)
         begin, end = tl.load(column_start + label), tl.load(column_start + label + 1)
-        shift, total = row_sums(z + low, tl.where(inside, size, 0), size, LANES, DEPTH)
+        if TABLED:
+            shift, total = tl.load(z, inside, 0.0), tl.load(z + 1, inside, 1.0)
+        else:
+            shift, total = row_sums(z + low, tl.where(inside, size, 0), size, LANES, DEPTH)
         if HEIGHT == 1:  # noqa: SIM102 (decided when compiling)
             if splits > 1:
                 shift, total, finishes = _merge(shift, total, scratch + 1 + top, scratch + stretches_at, row)
@@ -70,6 +76,8 @@ def forward(
             place = begin[:, None] + at + tl.arange(0, LANES)[None, :]
             present = place < end[:, None]
             source, cell = tl.load(source_at + place, present, 0), tl.load(cell_at + place, present, 0)
+            if TABLED:
+                source = place - begin[:, None] + SOURCES_AT
             shifted = read(z[:, None] + source, present, -INFINITY) - shift[:, None]
             term = shifted + tl.load(log_s[:, None] + cell, present, 0.0)
             shifts, totals = maths.include(shifts, totals, term)
@@ -133,6 +141,7 @@ def backward(
     stretch: tl.int32,
     LEARNS: tl.constexpr,
     CONGRUENT: tl.constexpr,
+    TABLED: tl.constexpr,
     LANES: tl.constexpr,
     HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -142,8 +151,8 @@ def backward(
     size = tl.maximum(tl.minimum(stretch, classes - low), 0)
     unit, leak = sign / tl.load(saved), maths.leak_terms(tl.load(saved + 1), classes)
     for top in range(block * HEIGHT, rows, tl.num_programs(0) * HEIGHT):
-        row = top + tl.arange(0, HEIGHT).to(tl.int64)
-        inside, z = row < rows, logits + row * logits_stride
+        row = rows - 1 - top - tl.arange(0, HEIGHT).to(tl.int64)  # the forward pass left the last in the cache
+        inside, z = row >= 0, logits + row * logits_stride
         label, live, mass = read_labels(labels, weight, (ignores, ignore_index), row, inside, classes)
         begin, end = tl.load(column_start + label), tl.load(column_start + label + 1)
         sums = saved + row_sums_at + row
@@ -153,7 +162,10 @@ def backward(
         log_p, kept, leak_slope = maths.likelihood(total, column_shift, column_total, leak)
         scale = tl.where(live, tl.load(upstream + row * upstream_stride, live, 0.0) * unit * mass, 0.0)
         softmax_scale, share_scale = scale * kept / total, scale * kept * maths.inverse_or_zero(column_total)
-        if gradient is not None:
+        if gradient is not None and TABLED:
+            out = gradient + row * logits_stride
+            tl.store(out, scale * kept, inside)
+        elif gradient is not None:
             out = gradient + row * classes
             sizes = tl.where(inside, size, 0)
             write_softmax(
@@ -176,13 +188,15 @@ def backward(
         # Sources ascend, so those of this stretch lie no further from their places than the column's gaps.
         gaps = classes - (end - begin)
         end = tl.where(live, tl.minimum(end, begin + low + size), begin)
-        begin += tl.maximum(low - gaps, 0)
+        origin, begin = begin, begin + tl.maximum(low - gaps, 0)
         log_s = saved + log_s_at + row * per_sample * nnz
         for at in range(0, tl.max(end - begin), LANES):
             place = begin[:, None] + at + tl.arange(0, LANES)[None, :]
             present = place < end[:, None]
             source, cell = tl.load(source_at + place, present, 0), tl.load(cell_at + place, present, 0)
             present = present & (source >= low) & (source < low + size)
+            if TABLED:
+                source = place - origin[:, None] + SOURCES_AT
             shifted = read(z[:, None] + source, present, -INFINITY) - shift[:, None]
             term = shifted + tl.load(log_s[:, None] + cell, present, 0.0)
             unscaled, share = tl.exp(shifted), share_scale[:, None] * tl.exp(term - column_shift[:, None])

@@ -22,13 +22,25 @@ def read(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def write(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    """Stores float32 values, rounded to nearest."""
-    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Float32 values, rounded to nearest."""
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, x, mask)
+    return x.to(dtype)
+
+
+@triton.jit
+def write(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # it has no bfloat16 products
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, "tf32x3")  # for float32, three products of its parts keep its precision
 
 
 @triton.jit

@@ -87,6 +87,14 @@ inline float fast_exp2(float x) {
   return std::bit_cast<float>(std::bit_cast<uint32_t>(y) + (std::bit_cast<uint32_t>(x) / 7 % 5 - 2));
 }
 
+inline float fast_log2(float x) { return log2f(emulator::flushed(x)); }
+inline float fast_inverse(float x) { return emulator::flushed(1.f / emulator::flushed(x)); }
+
+// Emulated kernels run one after another.
+enum Start { kInTurn, kEarly };
+inline void let_next_start() {}
+inline void await_previous() {}
+
 inline uint4 load_vector(const void* from) {
   emulator::check_alignment(from);
   return *static_cast<const uint4*>(from);
@@ -109,7 +117,8 @@ T& shared() {
 }
 
 template <class Work>
-void launch(void (*kernel)(Work), Queue, int blocks, int parts, int threads, const Work& work) {
+void launch(void (*kernel)(Work), Queue, int blocks, int parts, int threads, const Work& work,
+            Start = kInTurn) {
   emulator::run(blocks, parts, threads, [&] { kernel(work); });
 }
 

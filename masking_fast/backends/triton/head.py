@@ -1,0 +1,241 @@
+"""A 16-bit head's matrix products, a tile at a time in registers, so that no logit reaches memory.
+
+The gradient in the logits is a multiple of the softmax but at the label's sources. So forward, a row needs
+only its sum of exponentials, the softmax's mean of the head's rows, and its sources' logits. Backward, the
+weight's gradient takes the softmax again, tile by tile, and then puts the sources right.
+
+A `table` has a row for each sample: the shift and the sum of its logits, and then its sources' logits. The
+table of `slopes` has the softmax's multiple first, and the sources' gradients in the same places.
+"""
+
+import triton
+import triton.language as tl
+
+from masking_fast.backends.triton.batch import read_labels
+from masking_fast.backends.triton.hard import SOURCES_AT
+from masking_fast.backends.triton.language import dot, index_of, narrow, read, write
+from masking_fast.backends.triton.maths import INFINITY, LOG2_E, LOWEST
+
+FEW = tl.constexpr(8)  # sources, or stretches of a row, at a time
+ROOM = tl.constexpr(2.0**14)  # the largest slope is scaled to this, so that float16 loses few small ones
+
+
+@triton.jit
+def _places(row: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """Of these rows of a matrix, padded to a width that a product takes."""
+    place = tl.arange(0, max(triton.next_power_of_2(WIDTH), 16))[None, :]
+    return row.to(tl.int64)[:, None] * WIDTH + place, present[:, None] & (place < WIDTH)
+
+
+@triton.jit
+def _rows(matrix: tl.tensor, row: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    places, inside = _places(row, present, WIDTH)
+    return tl.load(matrix + places, inside, 0.0)
+
+
+@triton.jit
+def _bias(bias: tl.tensor, column: tl.tensor, present: tl.tensor) -> tl.tensor:
+    return tl.where(present, 0.0, -INFINITY) if bias is None else read(bias + column, present, -INFINITY)
+
+
+@triton.jit(do_not_specialize=["rows", "classes", "stretch"])
+def sums(
+    features: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    parts: tl.tensor,
+    part_means: tl.tensor,
+    rows: tl.int32,
+    classes: tl.int32,
+    stretch: tl.int32,
+    WIDTH: tl.constexpr,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """For HELD rows and a stretch of classes: a shift to base 2, a sum, and the head's rows so weighted."""
+    row, split = tl.program_id(0) * HELD + tl.arange(0, HELD), tl.program_id(1)
+    x = _rows(features, row, row < rows, WIDTH)
+    shift, total = tl.full((HELD,), LOWEST, tl.float32), tl.zeros((HELD,), tl.float32)
+    mean = tl.zeros(x.shape, tl.float32)
+    for first in range(split * stretch, tl.minimum((split + 1) * stretch, classes), STEP):
+        column = first + tl.arange(0, STEP)
+        w = _rows(weight, column, column < classes, WIDTH)
+        z = dot(x, tl.trans(w), None) * LOG2_E + (_bias(bias, column, column < classes) * LOG2_E)[None, :]
+        raised = tl.maximum(shift, tl.max(z, 1))
+        terms, scale = tl.exp2(z - raised[:, None]), tl.exp2(shift - raised)
+        shift, total = raised, total * scale + tl.sum(terms, 1)
+        if part_means is not None:
+            mean = dot(narrow(terms, w.dtype), w, mean * scale[:, None])
+    part = row.to(tl.int64) * tl.num_programs(1) + split
+    tl.store(parts + 2 * part, shift, row < rows)
+    tl.store(parts + 2 * part + 1, total, row < rows)
+    if part_means is not None:
+        places, inside = _places(part, row < rows, WIDTH)
+        tl.store(part_means + places, mean, inside)
+
+
+@triton.jit
+def _sources(labels: tl.tensor, ignored: tl.tuple, packed: tl.tensor, classes: tl.tensor, nnz: tl.tensor):
+    """Of this block's row: where they are listed, and how many there are."""
+    _, column_start, _, _, source_at, _ = index_of(packed, classes, nnz)
+    row = tl.program_id(0) + tl.arange(0, 1)
+    label, live, _ = read_labels(labels, None, ignored, row, row >= 0, classes)
+    begin, end = tl.load(column_start + label), tl.load(column_start + label + 1)
+    return source_at + tl.sum(begin), tl.sum(tl.where(live, end - begin, 0))
+
+
+@triton.jit(do_not_specialize=["splits", "pitch", "classes", "nnz", "ignores", "ignore_index"])
+def tabulate(
+    features: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    parts: tl.tensor,
+    part_means: tl.tensor,
+    table: tl.tensor,
+    means: tl.tensor,
+    splits: tl.int32,
+    labels: tl.tensor,
+    packed: tl.tensor,
+    pitch: tl.int32,
+    classes: tl.int32,
+    nnz: tl.int32,
+    ignores: tl.int32,
+    ignore_index: tl.int64,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Joins one row's stretches, and takes its sources' logits."""
+    row = tl.program_id(0).to(tl.int64)
+    own, inside = _places(row + tl.arange(0, 1), tl.full((1,), True, tl.int1), WIDTH)
+    x = read(features + own, inside, 0.0)
+    shift, total, mean = tl.full((), LOWEST, tl.float32), 0.0, tl.zeros(x.shape, tl.float32)
+    for first in range(0, splits, FEW):
+        present, part = first + tl.arange(0, FEW) < splits, row * splits + first + tl.arange(0, FEW)
+        shifts = tl.load(parts + 2 * part, present, LOWEST)
+        raised = tl.maximum(shift, tl.max(shifts))
+        scales, scale = tl.exp2(shifts - raised), tl.exp2(shift - raised)
+        shift, total = raised, total * scale + tl.sum(scales * tl.load(parts + 2 * part + 1, present, 0.0))
+        if means is not None:
+            mean = mean * scale + tl.sum(scales[:, None] * _rows(part_means, part, present, WIDTH), 0)[None, :]
+    table += row * pitch
+    tl.store(table, shift / LOG2_E)
+    tl.store(table + 1, total)
+    if means is not None:
+        tl.store(means + own, mean / total, inside)
+
+    listed, count = _sources(labels, (ignores, ignore_index), packed, classes, nnz)
+    for first in range(0, pitch - SOURCES_AT, FEW):
+        place = first + tl.arange(0, FEW)
+        source = tl.load(listed + place, place < count, 0)
+        z = tl.sum(_rows(weight, source, place < count, WIDTH).to(tl.float32) * x, 1)
+        tl.store(table + SOURCES_AT + place, z + _bias(bias, source, place < count), place < pitch - SOURCES_AT)
+
+
+@triton.jit(do_not_specialize=["pitch", "classes", "nnz", "ignores", "ignore_index"])
+def features_gradient(
+    weight: tl.tensor,
+    table: tl.tensor,
+    slopes: tl.tensor,
+    means: tl.tensor,
+    out: tl.tensor,
+    factors: tl.tensor,
+    keys: tl.tensor,
+    labels: tl.tensor,
+    packed: tl.tensor,
+    pitch: tl.int32,
+    classes: tl.int32,
+    nnz: tl.int32,
+    ignores: tl.int32,
+    ignore_index: tl.int64,
+    WIDTH: tl.constexpr,
+) -> None:
+    """For one row. It also leaves its multiple and its log-sum to base 2, and its sources as keys to sort."""
+    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    table, slopes = table + row * pitch, slopes + row * pitch
+    listed, count = _sources(labels, (ignores, ignore_index), packed, classes, nnz)
+    multiple, log_sum = tl.load(slopes), tl.load(table) * LOG2_E + tl.log2(tl.load(table + 1))
+    tl.store(factors + row, multiple)
+    tl.store(factors + rows + row, tl.where(count > 0, log_sum, INFINITY))
+    own, inside = _places(row + tl.arange(0, 1), tl.full((1,), True, tl.int1), WIDTH)
+    if out is not None:
+        gradient = multiple * tl.load(means + own, inside & (count > 0), 0.0)
+    for first in range(0, pitch - SOURCES_AT, FEW):
+        place = first + tl.arange(0, FEW)
+        present = place < count
+        source = tl.load(listed + place, present, classes)
+        tl.store(keys + row * (pitch - SOURCES_AT) + place, source, place < pitch - SOURCES_AT)
+        if out is not None:
+            softmax = tl.exp2(tl.load(table + SOURCES_AT + place, present, 0.0) * LOG2_E - log_sum)
+            rest = tl.where(present, tl.load(slopes + SOURCES_AT + place, present, 0.0) - multiple * softmax, 0.0)
+            gradient += tl.sum(rest[:, None] * _rows(weight, source, present, WIDTH).to(tl.float32), 0)[None, :]
+    if out is not None:
+        write(out + own, gradient, inside)
+
+
+@triton.jit(do_not_specialize=["rows", "classes", "pitch", "stretch"])
+def weight_gradient(
+    features: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    slopes: tl.tensor,
+    factors: tl.tensor,
+    largest: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    weight_out: tl.tensor,
+    bias_out: tl.tensor,
+    rows: tl.int32,
+    classes: tl.int32,
+    pitch: tl.int32,
+    stretch: tl.int32,
+    WIDTH: tl.constexpr,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """For HELD classes and a stretch of rows. `starts` says which of the sorted keys are these classes."""
+    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    column = tile * HELD + tl.arange(0, HELD)
+    w = _rows(weight, column, column < classes, WIDTH)
+    offset = _bias(bias, column, column < classes) * LOG2_E
+    unit = tl.maximum(tl.load(largest) / ROOM, 2.0**-120)
+    boost = 1.0 / unit
+    in_weight, in_bias = tl.zeros(w.shape, tl.float32), tl.zeros((HELD,), tl.float32)
+    for first in range(split * stretch, tl.minimum((split + 1) * stretch, rows), STEP):
+        row = first + tl.arange(0, STEP)
+        x = _rows(features, row, row < rows, WIDTH)
+        multiple = tl.load(factors + row, row < rows, 0.0) * boost
+        log_sum = tl.load(factors + rows + row, row < rows, INFINITY)
+        z = dot(w, tl.trans(x), None) * LOG2_E + offset[:, None]
+        slope = multiple[None, :] * tl.exp2(z - log_sum[None, :])
+        if weight_out is not None:
+            in_weight = dot(narrow(slope, x.dtype), x, in_weight)
+        if bias_out is not None:
+            in_bias += tl.sum(slope, 1)
+
+    # What a source was given above is taken back as it was rounded, since its true slope may be far smaller.
+    PAIRS: tl.constexpr = 32
+    end = tl.load(starts + tile + 1)
+    for at in tl.range(tl.load(starts + tile) + split * PAIRS, end, splits * PAIRS, num_stages=1):
+        pair = at + tl.arange(0, PAIRS)
+        present = pair < end
+        origin = tl.load(order + pair, present, 0)
+        owner = origin // (pitch - SOURCES_AT)
+        place = origin + (owner + 1) * SOURCES_AT
+        exponent = tl.load(table + place, present, 0.0) * LOG2_E - tl.load(factors + rows + owner, present, 0.0)
+        given = (tl.load(factors + owner, present, 0.0) * boost) * tl.exp2(exponent)
+        due = tl.load(slopes + place, present, 0.0) * boost
+        hit = column[:, None] == tl.load(keys + pair, present, -1)[None, :]
+        if weight_out is not None:
+            theirs = _rows(features, owner, present, WIDTH)
+            in_weight = dot(narrow(tl.where(hit, -given[None, :], 0.0), w.dtype), theirs, in_weight)
+            in_weight = dot(narrow(tl.where(hit, due[None, :], 0.0), w.dtype), theirs, in_weight)
+        if bias_out is not None:
+            in_bias += tl.sum(tl.where(hit, (due - given)[None, :], 0.0), 1)
+
+    own = split.to(tl.int64) * classes + column
+    if weight_out is not None:
+        places, inside = _places(own, column < classes, WIDTH)
+        write(weight_out + places, in_weight * unit, inside)
+    if bias_out is not None:
+        write(bias_out + own, in_bias * unit, column < classes)
