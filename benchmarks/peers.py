@@ -36,7 +36,7 @@ class Tables:
         is_wide = given.bincount() > WIDE
         narrow = ~is_wide[given]
         at = given[narrow], rank_within(given)[narrow]
-        blank = torch.zeros(classes, int(at[1].max()) + 1, dtype=torch.int64)
+        blank = torch.zeros(classes, len(at[1].bincount(minlength=1)), dtype=torch.int64)
         self.sources = blank.index_put(at, true[narrow])
         self.source_cells = blank.index_put(at, self.cell[narrow])
         self.source_real = blank.float().index_put(at, torch.tensor(1.0))

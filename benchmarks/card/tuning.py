@@ -23,6 +23,7 @@ LOGITS, MOST_ROWS = 2**29, 2**23  # enough to outgrow any cache, and to hide the
 LENGTHS = {16: 12, 128: 90, 256: 230, 512: 450, 1024: 900, 2048: 1800, 8192: 6001, 32_768: 24_000}
 LENGTHS |= {MAX_CELLS: 100_003}
 HANDICAPS = {"triton": 1.05, "cuda": 1.0}  # Triton's launches cost the host twice as much
+TIE = 1.012
 WANTED = True, False, True, False, False
 
 
@@ -67,6 +68,12 @@ def warm(folder, device):
     compile_ahead(partial(_compile, device=device), jobs, workers(device, 8 * 2**30))
 
 
+def pick(times):
+    """Of the tiles that tie for fastest, the smallest block of the widest rows, which suits small batches."""
+    tied = [tile for tile, time in times.items() if time <= TIE * min(times.values())]
+    return min(tied, key=lambda tile: (tile.lanes * tile.height, tile.height, -tile.depth))
+
+
 def best_entries(longest, call, folder, device):
     """One for each back end. Every tile must give the results of the first before its time counts."""
     classes, itemsize, expected, found = call.layout.classes, call.logits.itemsize, None, []
@@ -82,11 +89,9 @@ def best_entries(longest, call, folder, device):
             record.append(
                 folder, "tile", backend=name, bytes=itemsize, classes=classes, tile=str(tile), **times[tile]
             )
-        best = {
-            way: min((time[way], tile) for tile, time in times.items()) for way in ("forward", "backward")
-        }
-        entry = Entry(card_of(device), itemsize, longest, name, *(tile for _, tile in best.values()))
-        found.append((HANDICAPS[name] * sum(time for time, _ in best.values()), entry))
+        best = {way: pick({tile: time[way] for tile, time in times.items()}) for way in ("forward", "backward")}
+        entry = Entry(card_of(device), itemsize, longest, name, *best.values())
+        found.append((HANDICAPS[name] * sum(times[tile][way] for way, tile in best.items()), entry))
     return [entry for _, entry in sorted(found)]
 
 

@@ -5,7 +5,7 @@
 
 namespace mf::gpu {
 
-constexpr int kVectorBytes = 16, kWords = 4;
+constexpr int kVectorBytes = 16, kLineBytes = 128, kWords = 4;
 constexpr int kMostDepth = 4;  // of a Tile
 
 // How a 32-bit word holds elements of a dtype. `larger` passes over a NaN.
@@ -152,8 +152,8 @@ struct Cut {
   static constexpr int kSize = Vector<T>::kSize;
   int head, body, edges;  // in elements
 
-  MF_DEVICE Cut(const T* data, int size)
-      : head(min(size, int(-reinterpret_cast<uintptr_t>(data) % kVectorBytes / sizeof(T)))),
+  MF_DEVICE Cut(const T* data, int size, unsigned alignment = kVectorBytes)
+      : head(min(size, int((-reinterpret_cast<uintptr_t>(data) & (alignment - 1)) / sizeof(T)))),
         body((size - head) & -kSize),
         edges(size - body) {}
 
@@ -194,7 +194,9 @@ class Stream {
   const T* const data;
   const Cut<T> cut;
 
-  MF_DEVICE Stream(const T* data, int size, Group group, int depth) : data(data), cut(data, size) {
+  // A group that is wide enough to take a long head at one go starts its body on a line of the cache.
+  MF_DEVICE Stream(const T* data, int size, Group group, int depth)
+      : data(data), cut(data, size, group.lanes >= kLineBytes ? kLineBytes : kVectorBytes) {
     next_ = data + (cut.head + group.lane * kSize), left_ = cut.body - group.lane * kSize;
     spacing_ = group.lanes * kSize, step_ = depth * spacing_;
 #pragma unroll

@@ -13,16 +13,17 @@ from torch import Tensor
 
 from masking_fast import chunks
 from masking_fast.backends import jobs, reference, rule
+from masking_fast.backends.gpu.readiness import widest_tiled
 from masking_fast.backends.jobs import REDUCTIONS, Gradients, Head
 
-MOST_TILED_BYTES, MOST_TILED_SOURCES = 512, 256  # in a row of features, and of any label
+MOST_TILED_SOURCES = 256  # of any label
 _ALIGNMENT = 64  # of each part of `saved`, which products write to
 _FLOAT16_ROOM = 2.0**15
 
 
 def is_tiled(call: Head) -> bool:
     """Whether Triton's kernels take this head whole, as triton/head.py describes, and not in chunks."""
-    narrow = call.features.shape[1] * call.features.element_size() <= MOST_TILED_BYTES
+    narrow = call.features.shape[1] <= widest_tiled(call.features.device, call.features.element_size())
     hard = call.target.dim() == 1 and call.smoothing == 0
     return narrow and hard and call.layout.widest_column <= MOST_TILED_SOURCES
 

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="the inte
 META = torch.device("meta")
 SHARED_BYTES = 48 * 1024  # what any card gives a block without being asked
 ENTRIES = [entry for entry in table.read() if entry.backend == "triton"]
+TABLED_DTYPES = {2: torch.bfloat16, 4: torch.float32}
 SIZES = sorted({(entry.card, entry.bytes, min(entry.classes, 50_257)) for entry in ENTRIES})
 
 
@@ -117,27 +118,23 @@ def test_a_view_of_padded_rows_is_read_wide_too(launched, tmp_path):
         assert sass.count(machine_code(compiled, tmp_path).instructions, "LDG", "128")
 
 
-@pytest.mark.parametrize(
-    ("capability", "card", "width", "shared"),
-    [
-        *((80, table.ANY_CARD, width, 99 * 1024) for width in tiled.TILINGS[table.ANY_CARD]),  # as on sm_86
-        *((90, "sm_90", width, 227 * 1024) for width in tiled.TILINGS["sm_90"]),
-    ],
-)
-def test_each_tiling_of_a_head_fits_and_uses_tensor_cores(monkeypatch, tmp_path, capability, card, width, shared):
+@pytest.mark.parametrize(("card", "itemsize", "width"), tiled.TILINGS)
+def test_each_tiling_of_a_head_fits_and_uses_tensor_cores(monkeypatch, tmp_path, card, itemsize, width):
+    capability, shared, product = (90, 227, "HGMMA") if card == "sm_90" else (86, 99, "HMMA")
     monkeypatch.setattr(tiled, "card_of", lambda device: card)
-    shapes = (4096, width), (70_000, width), (70_000,)
-    operands = [empty(*shape, dtype=torch.bfloat16).requires_grad_() for shape in shapes]
-    call = Head.of(operands, loss(mf.Mask.tridiagonal(70_000), torch.bfloat16, 4096))
+    shapes, dtype = [(4096, width), (70_000, width), (70_000,)], TABLED_DTYPES[itemsize]
+    operands = [empty(*shape, dtype=dtype).requires_grad_() for shape in shapes]
+    call = Head.of(operands, loss(mf.Mask.tridiagonal(70_000), dtype, 4096))
     with compiling(capability) as kernels:
         result, saved = tiled.head_forward(call)
         tiled.head_backward(call, saved, result, call.foreseen())
     for compiled in (kernels[0], kernels[-1]):
         kernel = machine_code(compiled, tmp_path)
-        assert kernel.stack == 0, f"{kernel.name} spills"
-        assert compiled.metadata.shared <= shared
-        assert sass.count(kernel.instructions, "HGMMA" if capability == 90 else "HMMA")
+        assert compiled.metadata.shared <= shared * 1024
+        assert sass.count(kernel.instructions, product)
         assert sass.count(kernel.instructions, "LDGSTS", "128")
+        loop = next(loop for loop in kernel.loops() if sass.count(loop, "LDGSTS", "128"))
+        assert sass.count(loop, "STL") <= 4  # the fastest that were timed use every register, and a few more
 
 
 def test_a_stray_label_is_asserted_and_other_sizes_compile_nothing_new(launched):

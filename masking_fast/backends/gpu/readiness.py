@@ -66,6 +66,14 @@ def preferences(device: torch.device, itemsize: int) -> tuple[tuple[int, str], .
     return _preferences(card_of(device), itemsize)
 
 
+def widest_tiled(device: torch.device, itemsize: int) -> int:
+    """The widest head for which four products in tiles beat three in chunks.
+
+    In float32 each takes three passes of the tensor cores, which only some cards have the speed for.
+    """
+    return 256 if itemsize == 2 else 64 if itemsize == 4 and card_of(device) == "sm_90" else 0
+
+
 @cache
 def _preferences(card: str, itemsize: int) -> tuple[tuple[int, str], ...]:
     return tuple((entry.classes, entry.backend) for entry in table.entries(table.read(), card, itemsize))
@@ -89,6 +97,7 @@ def _elsewhere(device: torch.device) -> str:
     return f"the input is on {device}"
 
 
-# torch.compile runs these two and keeps their answers. This is torch.compiler.assume_constant_result,
+# torch.compile runs these and keeps their answers. This is torch.compiler.assume_constant_result,
 # which would import the compiler into every program.
-obstacle._dynamo_marked_constant = preferences._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (obstacle, preferences, widest_tiled):
+    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]

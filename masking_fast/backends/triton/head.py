@@ -1,4 +1,4 @@
-"""A 16-bit head's matrix products, a tile at a time in registers, so that no logit reaches memory.
+"""A narrow head's matrix products, a tile at a time in registers, so that no logit reaches memory.
 
 The gradient in the logits is a multiple of the softmax but at the label's sources. So forward, a row needs
 only its sum of exponentials, the softmax's mean of the head's rows, and its sources' logits. Backward, the

@@ -36,17 +36,15 @@ class Tiling(NamedTuple):
         return (tiles, -(-streamed // stretch)), settings | {"stretch": stretch}
 
 
-# For each card and the widest head that they serve: the tilings of the forward and the backward pass.
+# For a card, the bytes of a number and the widest head: the tilings of the forward and the backward pass.
+# Those for any card are untuned, and fit the least shared memory that one has.
 TILINGS = {
-    "sm_90": {
-        128: (Tiling(128, 128, 4, 3), Tiling(64, 128, 4, 3)),
-        256: (Tiling(128, 64, 4, 3), Tiling(64, 128, 4, 2)),
-        512: (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
-    },
-    ANY_CARD: {
-        256: (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
-        512: (Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
-    },
+    ("sm_90", 2, 64): (Tiling(128, 128, 4, 3), Tiling(64, 128, 4, 3)),
+    ("sm_90", 2, 128): (Tiling(128, 64, 4, 3), Tiling(64, 128, 4, 2)),
+    ("sm_90", 2, 256): (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
+    ("sm_90", 4, 64): (Tiling(128, 64, 8, 2), Tiling(128, 64, 8, 2)),
+    (ANY_CARD, 2, 128): (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
+    (ANY_CARD, 2, 256): (Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
 }
 
 _SOURCES_AT, _TILE = hard.SOURCES_AT.value, Tile(8, 16, 1)
@@ -134,8 +132,13 @@ def _sizes(call: Head) -> list[int]:
 
 
 def _tilings(call: Head) -> tuple[Tiling, Tiling]:
-    listed = TILINGS.get(card_of(call.features.device), TILINGS[ANY_CARD])
-    return next(tilings for widest, tilings in listed.items() if call.features.shape[1] * call.features.itemsize <= widest)
+    features = call.features
+    cards = card_of(features.device), ANY_CARD
+    return next(
+        tilings
+        for (card, itemsize, widest), tilings in TILINGS.items()
+        if card in cards and itemsize == features.itemsize and features.shape[1] <= widest
+    )
 
 
 def _by_row(call: Head) -> dict[str, Any]:
