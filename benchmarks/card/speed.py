@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import partial
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 
 import masking_fast as mf
@@ -13,6 +14,9 @@ from benchmarks.card import cases, record
 from benchmarks.card.device import compile_ahead, peak_bytes, seconds, workers
 from benchmarks.inputs import SMOOTHING, Inputs
 from masking_fast import backends
+
+# The peers are compiled ahead on a busy card. Their tiles must be picked again, once it is quiet.
+torch._inductor.config.autotune_local_cache = False
 
 
 def available_backends():

@@ -5,7 +5,6 @@ from importlib import import_module
 from pathlib import Path
 
 import torch
-import torch._inductor.config
 
 # Each one's module and function. Only that module is loaded, since the first job runs before the build.
 JOBS = {
@@ -22,8 +21,6 @@ if __name__ == "__main__":
     module, function = JOBS[job]
     # Training hands over to autograd's thread once a step, whatever the loss. That is no contestant's cost.
     torch.autograd.set_multithreading_enabled(False)
-    # The peers are compiled ahead on a busy card. Their tiles must be picked again, once it is quiet.
-    torch._inductor.config.autotune_local_cache = False
     sys.exit(
         getattr(import_module(f"benchmarks.card.{module}"), function)(Path(folder), torch.device(device))
     )

@@ -9,17 +9,16 @@ namespace {
 
 constexpr int kThreads = 256, kChunk = 4096;
 
-template <class T>
+template <class T, bool kBackward>
 MF_KERNEL(64)
 sigmoid_kernel(const __grid_constant__ Sigmoid work) {
   constexpr int kSize = Vector<T>::kSize;
   int64_t first = int64_t(blockIdx.x) * kChunk;
   int size = work.size - first < kChunk ? int(work.size - first) : kChunk;
-  bool backward = work.upstream.data;
-  const T *s = row_of<T>(work.s, 0) + first, *upstream = backward ? row_of<T>(work.upstream, 0) + first : s;
+  const T *s = row_of<T>(work.s, 0) + first, *upstream = kBackward ? row_of<T>(work.upstream, 0) + first : s;
   T* out = row_of<T>(work.out, 0) + first;
   auto result = [&](float x, float gradient) {
-    return backward ? gradient * tempered_sigmoid_slope(x, work.tempering)
+    return kBackward ? gradient * tempered_sigmoid_slope(x, work.tempering)
                     : mf::tempered_sigmoid(x, work.tempering);
   };
 
@@ -39,8 +38,10 @@ sigmoid_kernel(const __grid_constant__ Sigmoid work) {
 
 void tempered_sigmoid(Queue queue, const Sigmoid& work) {
   int blocks = int((work.size + kChunk - 1) / kChunk);
-  with_type(work.s.dtype,
-            [&](auto t) { launch(sigmoid_kernel<decltype(t)>, queue, blocks, 1, kThreads, work); });
+  with_type(work.s.dtype, [&](auto t) {
+    using T = decltype(t);
+    launch(work.upstream ? sigmoid_kernel<T, true> : sigmoid_kernel<T, false>, queue, blocks, 1, kThreads, work);
+  });
 }
 
 }  // namespace mf::gpu

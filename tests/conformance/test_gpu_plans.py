@@ -29,6 +29,7 @@ def use_tile(backend, monkeypatch):
         monkeypatch.setattr(plans, name, limit)
 
     def use(tile):
+        monkeypatch.setattr(plans, "dense_tile", lambda *_: tile)
         tiles = tuple(entry._replace(forward=tile, backward=tile) for entry in table.read())
         monkeypatch.setitem(KERNELS, backend.name, Passes(backend.name, KERNELS[backend.name].kernels, tiles))
 
@@ -64,7 +65,7 @@ def test_rows_split_over_blocks(draw, dtype, per_sample, reduction):
 )
 def test_blocks_that_take_several_tiles(draw, use_tile, feature):
     use_tile(SHORT_ROWS)
-    check(mf.masking_loss, draw(mf.Mask.tridiagonal(5), 59, **LOSS_FEATURES[feature]))
+    check(mf.masking_loss, draw(mf.Mask.tridiagonal(5), 107, **LOSS_FEATURES[feature]))
 
 
 def test_a_support_in_parts_of_several_tiles_with_a_wide_row_and_a_long_column(draw, soft):

@@ -56,8 +56,8 @@ def test_every_valid_tile_on_hard_targets(use_tile, tile):
 
 @pytest.mark.parametrize("tile", [Tile(*block, 2) for block in BLOCKS], ids=str)
 def test_every_valid_block_on_smoothed_targets(use_tile, monkeypatch, tile):
-    use_tile(tile)
-    monkeypatch.setattr(plans, "stacked_tile", lambda *_: tile)
+    use_tile(tile)  # and plans afresh
+    monkeypatch.setattr(plans, "dense_tile", lambda *_: tile)
     mask = masks.one_wide_row(tile.lanes + 51) | mf.Mask.column(tile.lanes + 51, [3])
     stacked = tile.lanes >= 4 and tile.height not in (2, 16)
     options = EVERYTHING | {"per_sample": not stacked, "label_smoothing": 0.1}

@@ -117,7 +117,8 @@ def test_the_backward_loops_load_and_store_wide_at_any_alignment(kernels, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_sigmoid_loads_and_stores_wide(kernels, dtype):
-    (loop,) = row_loops(kernels, "sigmoid", DTYPES[dtype][0])
+@pytest.mark.parametrize("backward", ["Lb0", "Lb1"])
+def test_the_sigmoid_loads_and_stores_wide(kernels, dtype, backward):
+    (loop,) = row_loops(kernels, "sigmoid", DTYPES[dtype][0] + backward)
     assert sass.count(loop, "LDG", "128") == sass.count(loop, "LDG")
     assert sass.count(loop, "STG", "128") == sass.count(loop, "STG") == 1

@@ -20,7 +20,7 @@ LEAST_STRETCH, MOST_SPLITS = 8192, 64
 FEW_CELLS = 4096  # up to here one block learns by itself, and atomic sums are spread over copies
 ROWS_PER_COPY, ROOM_FOR_COPIES = 256, 2**16
 MOST_THREADS, LONG_DENSE_ROW = 512, 2**15  # from here the scratch allows few blocks, so they are wide
-LABELS_PER_LANE, LEAST_THREADS = 8, 128  # where rows are stacked
+LABELS_PER_LANE, LEAST_THREADS = 32, 128  # in a dense pass
 MOST_SCRATCH = 2**25  # floats; fewer blocks run where each needs much memory of its own
 
 
@@ -122,7 +122,7 @@ def saved(shape: Shape) -> Saved:
 
 
 def forward(shape: Shape, tile: Tile, grain: Grain) -> ForwardPlan:
-    tile, stack = _stacked(shape, tile, grain)
+    tile, stack = _tile_and_stack(shape, tile, grain)
     grid = _grid(shape, tile, stack, min(grain.blocks, MOST_BLOCKS))
     cells = _sweep_of(shape, grain)
     split_rows = shape.rows if grid.splits > 1 else 0
@@ -138,7 +138,7 @@ def forward(shape: Shape, tile: Tile, grain: Grain) -> ForwardPlan:
 def backward(shape: Shape, tile: Tile, grain: Grain, ordered: bool) -> BackwardPlan:
     """If `ordered`, each block has a copy of the tallies to itself, and adds to it a row at a time."""
     most, pitch = MOST_BLOCKS, shape.nnz + TOTALS
-    tile, stack = _stacked(shape, tile, grain)
+    tile, stack = _tile_and_stack(shape, tile, grain)
     planes = max(3 if shape.learns else 2, stack) if shape.dense else 0
     if ordered:
         tile = Tile(max(tile.lanes, WARP), 1, tile.depth)
@@ -179,17 +179,20 @@ def update(classes: int, nnz: int, widest_row: int, grain: Grain) -> Sweep:
     return sweep(classes, nnz, widest_row, None, grain)
 
 
-def stacked_tile(classes: int, stacks: int, stack: int) -> Tile:
-    """Wide enough for the rows at work to stay in the cache, and wider where there are few of them."""
-    lanes = max(_cover(classes, LABELS_PER_LANE), min(_cover(classes, 2), BUSY_THREADS // 2 // stacks))
-    lanes = _within(_power_of_two(lanes), stack, MOST_THREADS)
-    return Tile(lanes, _cover(LEAST_THREADS, lanes), 4)
+def dense_tile(rows: int, classes: int, stack: int) -> Tile:
+    """Wider than the table's, so that the rows at work stay in the cache. A few stacks are wider still."""
+    if stack == 1:
+        lanes = _within(_power_of_two(_cover(classes, LABELS_PER_LANE)), 4, LEAST_THREADS)
+    else:
+        for_few = min(_cover(classes, 2), BUSY_THREADS // 2 // _cover(rows, stack))
+        lanes = _power_of_two(max(_cover(classes * stack, LABELS_PER_LANE), for_few))
+        lanes = _within(lanes, stack, MOST_THREADS)
+    return Tile(lanes, _cover(LEAST_THREADS, lanes), 4 if classes > LABELS_PER_LANE else 1)
 
 
-def _stacked(shape: Shape, tile: Tile, grain: Grain) -> tuple[Tile, int]:
-    if not shape.dense or shape.per_sample or grain.rows == 1:
-        return tile, 1
-    return stacked_tile(shape.classes, _cover(shape.rows, grain.rows), grain.rows), grain.rows
+def _tile_and_stack(shape: Shape, tile: Tile, grain: Grain) -> tuple[Tile, int]:
+    stack = grain.rows if shape.dense and not shape.per_sample else 1
+    return dense_tile(shape.rows, shape.classes, stack) if shape.dense else tile, stack
 
 
 def _sweep_of(shape: Shape, grain: Grain) -> Sweep:
