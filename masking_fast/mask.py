@@ -1,7 +1,9 @@
 """Which label flips are possible."""
 
 import hashlib
+import math
 import operator
+import uuid
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from os import PathLike
@@ -63,14 +65,20 @@ class Mask:
     def block(cls, classes: Classes, size: int) -> "Mask":
         """Flips within each run of `size` classes. The last run may be shorter."""
         count, names = _read_classes(classes)
-        return cls(_pack_groups(np.arange(count) // min(positive("size", size), count)), names)
+        size = min(positive("size", size), count)
+        _check_size(count // size * size**2 + (count % size) ** 2)
+        return cls(_pack_groups(np.arange(count) // size), names)
 
     @classmethod
     def from_groups(
         cls, group_of_each_class: Iterable[Hashable] | Mapping[str, Hashable], classes: Classes | None = None
     ) -> "Mask":
-        """Flips within each group. A mapping from class names to groups also names the classes."""
+        """Flips within each group. A mapping from class names to groups also names the classes.
+
+        A class whose group is NaN, as a table leaves a blank, has no flips.
+        """
         groups: Any = group_of_each_class
+        _refuse_set("group_of_each_class", groups)
         if isinstance(groups, Mapping):
             classes = list(groups) if classes is None else classes
             keys = _read_classes(classes)[1] or range(_read_classes(classes)[0])
@@ -81,6 +89,7 @@ class Mask:
         numbers: dict[Hashable, int] = {}
         try:
             groups = [group.tolist() if hasattr(group, "tolist") else group for group in groups]
+            groups = [object() if isinstance(x, float) and math.isnan(x) else x for x in groups]
             ids = np.array([numbers.setdefault(group, len(numbers)) for group in groups], dtype=np.int64)
         except TypeError as error:
             raise ValueError(f"group_of_each_class must hold one group for each class: {error}") from None
@@ -161,7 +170,8 @@ class Mask:
 
     def to_file(self, path: str | PathLike[str]) -> None:
         """Writes pairs. Each class is first paired with itself, which keeps the order of the classes."""
-        write_whole(Path(path), mask_files.pairs(self.indices(), self._names or range(self.num_classes)))
+        content = mask_files.pairs(self.indices(), self._names or range(self.num_classes))
+        write_whole(Path(path), content, writer=uuid.uuid4().hex)  # Every rank of a job may call this.
 
     @property
     def num_classes(self) -> int:
@@ -251,7 +261,9 @@ def square_matrix(name: str, value: Any) -> Tensor:
         raise ValueError(f"{name} must be a square matrix of numbers: {error}") from None
     if matrix.dim() != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) == 0:
         raise ValueError(f"{name} must be a square matrix, got shape {list(matrix.shape)}")
-    return matrix
+    if matrix.layout != torch.strided or matrix.is_complex():
+        raise ValueError(f"{name} must be dense and real, got {matrix.layout} and {matrix.dtype}")
+    return matrix.double() if matrix.dtype in (torch.uint16, torch.uint32, torch.uint64) else matrix
 
 
 def _pack_groups(group: Integers) -> Layout:
@@ -280,8 +292,11 @@ def _read_classes(classes: Any) -> tuple[int, tuple[str, ...] | None]:
         count = positive("classes", classes)
         _check_size(count)
         return count, None
-    if isinstance(classes, set | frozenset):
-        raise ValueError("classes must be in the order of the logits, and a set has no order")
+    _refuse_set("classes", classes)
+    if isinstance(classes, Mapping) and all(type(number) is int for number in classes.values()):
+        numbers = list(classes.values())
+        if numbers != sorted(numbers) == list(range(len(numbers))):
+            raise ValueError("classes numbers its names out of order: pass sorted(classes, key=classes.get)")
     names = tuple(classes.tolist() if hasattr(classes, "tolist") else classes)
     if not names:
         raise ValueError("classes must name at least one class, got none")
@@ -290,6 +305,11 @@ def _read_classes(classes: Any) -> tuple[int, tuple[str, ...] | None]:
     if len(set(names)) < len(names):
         raise ValueError(f"classes has the name {Counter(names).most_common(1)[0][0]!r} more than once")
     return len(names), names
+
+
+def _refuse_set(name: str, values: Any) -> None:
+    if isinstance(values, set | frozenset):
+        raise ValueError(f"{name} must be in the order of the logits, and a set has no order")
 
 
 def _names_for(name: str, count: int, classes: Classes | None) -> tuple[str, ...] | None:
@@ -303,7 +323,8 @@ def _names_for(name: str, count: int, classes: Classes | None) -> tuple[str, ...
 
 def _array(name: str, values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
-        return np.atleast_1d(values.detach().cpu().numpy())
+        values = values.detach().cpu()
+        return np.atleast_1d((values.double() if values.is_floating_point() else values).numpy())
     if isinstance(values, np.ndarray):
         return np.atleast_1d(values)
     values = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]

@@ -1,6 +1,7 @@
 """Each class's ancestor in a taxonomy, some steps up. A class with fewer ancestors gives its root."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 Taxonomy = Mapping[Any, Any] | Iterable[Sequence[Hashable]]
@@ -35,7 +36,7 @@ def _plain(values: Any) -> Any:
 
 
 def _is_path(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1
 
 
 def _leaves(nodes: list[Any]) -> Sequence[Any]:
@@ -51,7 +52,7 @@ def _along(path: Any, node: Any, depth: int) -> Hashable:
     """The path so far is the key, so that two branches may each have an "Other"."""
     if not _is_path(path):
         raise ValueError(f"taxonomy must give the class {node!r} a list of ancestors, got {path!r}")
-    steps = tuple(step for step in _plain(path) if not _is_blank(step))
+    steps = tuple(filterfalse(_is_blank, _plain(path)))
     return steps[: max(len(steps) - depth + 1, 1)] or (None, node)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from masking_fast.audit import report
 from masking_fast.audit.advice import Advice
 from masking_fast.audit.findings import Findings
-from masking_fast.data.files import write_whole
+from masking_fast.data.files import write_together
 from masking_fast.data.tables import table_bytes
 from masking_fast.transition import Transition
 
@@ -20,11 +20,13 @@ _ROWS = 2**16  # that become Python objects at a time
 
 def save(findings: Findings, folder: Path, subject: report.Subject, stored: Transition | None = None) -> None:
     """`stored` is a run's own transition, where that is not the one that its audit found."""
-    page = report.page(findings, subject)
-    write_whole(folder / TRANSITION, _transition(stored or findings.transition, subject.classes))
-    write_whole(folder / ADVICE, _advice(findings.advice, subject.classes))
-    write_whole(folder / SUSPECTS, _suspects(findings, subject))
-    write_whole(folder / REPORT, page.encode(errors="backslashreplace"))
+    contents = {
+        TRANSITION: _transition(stored or findings.transition, subject.classes),
+        ADVICE: _advice(findings.advice, subject.classes),
+        SUSPECTS: _suspects(findings, subject),
+        REPORT: report.page(findings, subject).encode(errors="backslashreplace"),
+    }
+    write_together((folder / name, content) for name, content in contents.items())
 
 
 def _rows(order: Tensor, *columns: Tensor) -> Iterator[tuple[Any, ...]]:

@@ -13,6 +13,7 @@ from masking_fast.data.errors import InputError
 LENGTH = 10
 _CHUNK = 2**20  # numbers, which stay in cache
 _SUM_TOLERANCE = 0.02
+_ROUNDING = 1e-6  # how far below 0 it can leave a probability, as in 1 - p - q
 _LEAST_LOG = -45.0  # which keeps products of probabilities clear of slow, subnormal floats
 
 
@@ -51,7 +52,7 @@ def shortlist(outputs: Any, labels: Tensor) -> Shortlist:
 
 def _as_logits(outputs: Any) -> Iterator[tuple[slice, Tensor]]:
     count, classes = outputs.shape
-    are_probabilities = None
+    whole = None  # what a row sums to, or 0 for logits
     for rows in chunks.split(count, max(_CHUNK // classes, 1)):
         part = outputs[rows]
         if isinstance(part, Tensor):
@@ -60,14 +61,22 @@ def _as_logits(outputs: Any) -> Iterator[tuple[slice, Tensor]]:
             part = torch.from_numpy(np.array(part, np.float32, order="C"))
         least, most = part.aminmax()
         if not (least.isfinite() and most.isfinite()):
-            row = rows.start + int(part.isfinite().all(1).byte().argmin())
-            raise InputError(f"the outputs are not finite in row {row}")
-        if are_probabilities is None:
-            are_probabilities = bool(least >= 0 and most <= 1 + _SUM_TOLERANCE)
-        if are_probabilities:
-            odd = (part.sum(1) - 1).abs() > _SUM_TOLERANCE
-            if odd.any() or least < 0:
-                row = rows.start + int((odd | (part.amin(1) < 0)).byte().argmax())
+            if len(odd := (~part.amax(1).isfinite()).nonzero()):
+                raise InputError(f"the outputs are not finite in row {rows.start + int(odd[0])}")
+            part.clamp_(min=torch.finfo(part.dtype).min)  # -inf rules a class out.
+        if whole is None:
+            whole = _whole(part) if least >= -_ROUNDING else 0
+        if whole:
+            odd = (part.sum(1) / whole - 1).abs() > _SUM_TOLERANCE
+            if odd.any() or least < -_ROUNDING:
+                row = rows.start + int((odd | (part.amin(1) < -_ROUNDING)).byte().argmax())
                 raise InputError(f"the outputs look like probabilities, but row {row} is no distribution")
             part.clamp_(min=1e-30).log_()
         yield rows, part
+
+
+def _whole(part: Tensor) -> int:
+    """Of outputs that are not negative: 1 for probabilities, 100 for percentages, and 0 for logits."""
+    if part.max() <= 1 + _SUM_TOLERANCE:
+        return 1
+    return 100 if part.min() < 1 and ((part.sum(1) / 100 - 1).abs() <= _SUM_TOLERANCE).all() else 0

@@ -6,6 +6,7 @@ They are mapped read-only: Linux refuses a writable map, which is all that torch
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def open_array(file: Path, names: Sequence[str]) -> np.ndarray:
         return np.lib.format.open_memmap(file, "r")
     except InputError:
         raise
-    except ValueError as error:
+    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:  # numpy parses a header
         raise InputError(
             f"{file} is not a plain array of numbers, as numpy.save or safetensors writes it: {error}"
         ) from error
@@ -59,7 +60,9 @@ def _tensor(file: Path, names: Sequence[str]) -> np.ndarray:
 
 
 def class_numbers(name: str, labels: Any, rows: int, classes: int | None = None) -> Tensor:
-    array = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    if isinstance(labels, Tensor):
+        labels = labels.detach().cpu().double() if labels.is_floating_point() else labels.cpu()
+    array = np.asarray(labels)
     if array.ndim == 1 and len(array) != rows:
         raise InputError(f"{name} has {len(array):,} labels for {rows:,} rows")
     if array.shape not in ((rows,), (rows, 1)) or array.dtype.kind not in "iuf":
@@ -92,4 +95,5 @@ class Rows:
         stored = self.stored[rows]
         if stored.dtype == _BFLOAT16:
             return (stored["bfloat16"].astype(np.uint32) << 16).view(np.float32)
-        return stored.astype(np.float32, order="C")
+        with np.errstate(over="ignore"):  # What overflows is named later, as not finite.
+            return stored.astype(np.float32, order="C")

@@ -4,16 +4,18 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from difflib import get_close_matches
+from decimal import Decimal
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from masking_fast.data.errors import InputError
-from masking_fast.data.tables import Rows, line_error, read_lines
+from masking_fast.data.errors import InputError, nearest_names
+from masking_fast.data.tables import LABEL_HEADERS, Rows, header_of, line_error, read_lines
 
 _WHOLE_NUMBER = re.compile(r"0*(\d{1,18})(?:[.,]0+)?")
+_WITH_EXPONENT = re.compile(r"\d(?:\.\d{1,18})?[eE]\+0\d")  # as numpy.savetxt writes any number
+_HEADERS = {*LABEL_HEADERS, "labels", "classes", "categories", "name", "names", "classname", "classnames"}
 
 
 def read_classes(file: Path) -> list[str]:
@@ -24,6 +26,16 @@ def read_classes(file: Path) -> list[str]:
         if lines.setdefault(name, number) != number:
             raise line_error(file, number, f"{name!r} is on line {lines[name]} too")
     return list(lines)
+
+
+def refuse_header(file: Path, classes: list[str], largest_label: int) -> None:
+    """A header would shift the name of every class that is labelled by number, and leave the last unused."""
+    looks_so = classes[0].startswith("#") or header_of(classes[0], ",")[0] in _HEADERS
+    if looks_so and largest_label < len(classes) - 1:
+        raise InputError(
+            f"{file} seems to start with a header, as no sample has its last class: remove the line "
+            f"{classes[0]!r}, or rename it if it is a class"
+        )
 
 
 def shared_classes(train: Rows, test: Rows) -> list[str]:
@@ -51,23 +63,24 @@ def shared_classes(train: Rows, test: Rows) -> list[str]:
 def in_order(names: Iterable[str]) -> list[str]:
     """Sorted as text or, if all are whole numbers, as numbers."""
     names = sorted(names)
-    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+    return sorted(names, key=Decimal) if all(name.isdecimal() for name in names) else names
 
 
 def number_labels(rows: Rows, classes: list[str]) -> Tensor:
     """A label is a class's name in any letter case or, where no name is a number, its number from 0."""
     number_of = {name: number for number, name in enumerate(classes)}
-    loose = _by_key(classes)
-    if not any(key.isdecimal() for key in loose):
+    inexact = {*rows.labels} - number_of.keys()
+    loose = _by_key(classes) if inexact else {}
+    if inexact and not any(key.isdecimal() for key in loose):
         loose |= {str(number): [name] for name, number in number_of.items()}
-    for label in dict.fromkeys(rows.labels).keys() - number_of.keys():
+    for label in inexact:
         if len(matches := loose.get(loose_key(label), [])) == 1:
             number_of[label] = number_of[matches[0]]
     try:
         return torch.tensor([number_of[label] for label in rows.labels])
     except KeyError as error:
         [label] = error.args
-        nearest = loose.get(loose_key(label)) or get_close_matches(label, classes, n=1)
+        nearest = loose.get(loose_key(label)) or nearest_names(label, classes, 1)
         hint = (
             f"did you mean {' or '.join(map(repr, nearest))}?"
             if nearest
@@ -79,8 +92,19 @@ def number_labels(rows: Rows, classes: list[str]) -> Tensor:
 
 
 def loose_key(label: str) -> str:
-    number = _WHOLE_NUMBER.fullmatch(label)
-    return number[1] if number else " ".join(unicodedata.normalize("NFC", label).casefold().split())
+    """The same for all the ways to write one name or number."""
+    if label[:1].isdecimal():
+        plain = f"{Decimal(label):f}" if _WITH_EXPONENT.fullmatch(label) else label
+        if number := _WHOLE_NUMBER.fullmatch(plain):
+            return number[1]
+    if not label.isascii():  # Our tables escape the bytes of a folder's name that are not UTF-8.
+        label = unicodedata.normalize("NFC", label).encode(errors="backslashreplace").decode()
+    return " ".join(label.casefold().split())
+
+
+def group_key(group: str) -> str:
+    """Looser still, since no list of groups can show that one is misspelt."""
+    return loose_key(unicodedata.normalize("NFKC", group).removesuffix("."))
 
 
 def _by_key(names: Iterable[str]) -> dict[str, list[str]]:

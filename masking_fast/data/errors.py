@@ -1,7 +1,10 @@
 """The error for input that the user can mend."""
 
+from bisect import bisect
 from collections.abc import Collection
 from difflib import get_close_matches
+
+_MOST_COMPARED = 10_000
 
 
 class InputError(ValueError):
@@ -18,7 +21,14 @@ def require_known(kind: str, name: str, known: Collection[str]) -> None:
         return
     if len(known) <= 12:
         raise InputError(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
-    nearest = get_close_matches(name, known)
+    nearest = nearest_names(name, known, 3)
     raise InputError(
         f"unknown {kind} {name!r}" + (f": did you mean {', '.join(nearest)}?" if nearest else "")
     )
+
+
+def nearest_names(name: str, known: Collection[str], count: int) -> list[str]:
+    """Comparing is slow, so of very many names only the neighbours in the alphabet are compared."""
+    names = sorted(known)
+    first = max(min(bisect(names, name) - _MOST_COMPARED // 2, len(names) - _MOST_COMPARED), 0)
+    return get_close_matches(name, names[first : first + _MOST_COMPARED], count)

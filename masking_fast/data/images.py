@@ -1,6 +1,8 @@
 """Any image, decoded to upright 8-bit RGB."""
 
 import io
+import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +21,8 @@ def content(source: ImageSource) -> bytes:
     if isinstance(source, np.ndarray):
         return source.tobytes()
     try:
+        if not stat.S_ISREG(os.stat(source).st_mode):  # Reading a pipe or a device may never end.
+            raise ValueError("it is not a file")
         return Path(source).read_bytes()
     except (OSError, ValueError) as error:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error

@@ -1,11 +1,13 @@
 """A data folder of any layout: each split is class folders, a list, saved features, or Clothing1M's lists."""
 
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from masking_fast.data import clothing1m
 from masking_fast.data.arrays import SUFFIXES
-from masking_fast.data.classes import number_labels, read_classes, shared_classes
+from masking_fast.data.classes import loose_key, number_labels, read_classes, refuse_header, shared_classes
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.errors import InputError
 from masking_fast.data.features import read_features
@@ -31,15 +33,13 @@ def read_folder(root: Path, spare_train: Rows | None = None) -> Dataset:
         raise InputError(f"{root} is not a folder" if root.exists() else f"the folder {root} does not exist")
     top = _unwrap(root)
     files, notes = _contents(top), list[str]()
-    if (of_features := _read_features(files)) is not None:
-        return of_features
+    if _candidates(files, "train", SUFFIXES):
+        return _read_features(files)
     released = clothing1m.read_release(files)
-    parts = _read_splits(files, notes, skip=set(released)) | released
+    parts = _read_splits(files, notes, skip=released) | released
     if spare_train is not None:
         parts.setdefault("train", (spare_train, spare_train))
-    if "test" not in parts and "validation" in parts:
-        parts["test"] = parts.pop("validation")
-        notes.append(f"{parts['test'][0].file} serves as the test split")
+    _validation_for_test(parts, notes)
     for role in ("train", "test"):
         if role not in parts:
             raise InputError(
@@ -49,32 +49,51 @@ def read_folder(root: Path, spare_train: Rows | None = None) -> Dataset:
 
     classes = _classes(files, parts["train"][1], parts["test"][1], bool(released))
     splits = {role: _split(*part, classes, root, top) for role, part in parts.items()}
+    if (class_file := _class_file(files)) and any(_by_number(rows) for _, rows in parts.values()):
+        refuse_header(class_file, classes, max(int(split.labels.max()) for split in splits.values()))
     if parts["train"][0].file.stem.lower() == "noisy_train" and clothing1m.are_numbered(classes):
         classes = clothing1m.CATEGORIES
     name = clothing1m.CLOTHING1M if clothing1m.category_numbers(classes) else None
     return Dataset(classes, **splits, name=name, notes=notes)
 
 
-def _read_features(files: dict[str, Path]) -> Dataset | None:
-    found = {
-        role: [files[name + suffix] for name in names for suffix in SUFFIXES if name + suffix in files]
-        for role, names in SPLIT_NAMES.items()
-    }
-    if not found["train"]:
-        return None
-    parts = {role: read_features(paths[0], files) for role, paths in found.items() if paths}
-    notes = [
-        f"the {role} split is what {p[0]} holds, whatever is in {p[1]}" for role, p in found.items() if p[1:]
-    ]
-    if "test" not in parts:
-        if "validation" not in parts:
-            raise InputError(f"{found['train'][0]} needs a test{found['train'][0].suffix} beside it")
+def _candidates(files: dict[str, Path], role: str, endings: Sequence[str]) -> list[Path]:
+    return [files[name + end] for name in SPLIT_NAMES[role] for end in endings if name + end in files]
+
+
+def _choose(
+    files: dict[str, Path], endings: Sequence[str], notes: list[str], skip: Collection[str] = ()
+) -> dict[str, Path]:
+    """The file or folder of each split. Whatever else could have been it gets a note."""
+    chosen = {}
+    for role in SPLIT_NAMES:
+        if role not in skip and (found := _candidates(files, role, endings)):
+            chosen[role] = found[0]
+            if others := [path for path in found + _candidates(files, role, ENDINGS) if path != found[0]]:
+                notes.append(f"the {role} split is what {found[0]} holds, whatever is in {others[0]}")
+    return chosen
+
+
+def _validation_for_test(parts: dict[str, Any], notes: list[str]) -> None:
+    if "test" not in parts and "validation" in parts:
         parts["test"] = parts.pop("validation")
         notes.append(f"{parts['test'][0].file} serves as the test split")
 
+
+def _by_number(rows: Rows) -> bool:
+    return bool(rows.lines) and loose_key(rows.labels[0]).isdecimal()
+
+
+def _read_features(files: dict[str, Path]) -> Dataset:
+    notes: list[str] = []
+    parts = {role: read_features(path, files) for role, path in _choose(files, SUFFIXES, notes).items()}
+    _validation_for_test(parts, notes)
+    samples, first = sum(len(labels) for _, labels in parts.values()), parts["train"][0]
+    if "test" not in parts:
+        raise InputError(f"{first.file} needs a test{first.file.suffix} beside it")
+
     class_file = _class_file(files)
     classes = None if class_file is None else read_classes(class_file)
-    samples, first = sum(len(labels) for _, labels in parts.values()), parts["train"][0]
     for features, labels in parts.values():
         if features.width != first.width:
             raise InputError(f"{features.file} has {features.width} features, and {first.file} {first.width}")
@@ -87,7 +106,10 @@ def _read_features(files: dict[str, Path]) -> Dataset | None:
             raise InputError(
                 f"row {int(labels.argmax())} of {features.file} has the label {top}, but {cause}"
             )
-    classes = classes or [str(number) for number in range(1 + max(int(y.max()) for _, y in parts.values()))]
+    largest = max(int(labels.max()) for _, labels in parts.values())
+    classes = classes or [str(number) for number in range(1 + largest)]
+    if class_file is not None:
+        refuse_header(class_file, classes, largest)
     if len(classes) < 2:
         raise InputError(f"{first.file} needs at least 2 classes, and has {len(classes)}")
     splits = {
@@ -99,7 +121,9 @@ def _read_features(files: dict[str, Path]) -> Dataset | None:
 
 def _unwrap(root: Path) -> Path:
     """Step into the lone folder that unpacking an archive leaves around the splits."""
-    names = {name + ending for names in SPLIT_NAMES.values() for name in names for ending in ENDINGS}
+    names = {
+        name + ending for names in SPLIT_NAMES.values() for name in names for ending in ENDINGS + SUFFIXES
+    }
     names |= {keys for keys, _ in clothing1m.RELEASE.values()}
     inner = list(subfolders(root).values())
     wrapped = len(inner) == 1 and not names & _contents(root).keys() and names & _contents(inner[0]).keys()
@@ -122,15 +146,13 @@ def _contents(top: Path) -> dict[str, Path]:
     return found
 
 
-def _read_splits(files: dict[str, Path], notes: list[str], skip: set[str]) -> dict[str, tuple[Rows, Rows]]:
+def _read_splits(
+    files: dict[str, Path], notes: list[str], skip: Collection[str]
+) -> dict[str, tuple[Rows, Rows]]:
     parts, skipped = {}, list[str]()
-    for role, names in SPLIT_NAMES.items():
-        found = [files[name + ending] for name in names for ending in ENDINGS if name + ending in files]
-        if found and role not in skip:
-            rows = read_class_folders(found[0], skipped) if found[0].is_dir() else read_table(found[0])
-            parts[role] = rows, rows
-            if len(found) > 1:
-                notes.append(f"the {role} split is what {found[0]} holds, whatever is in {found[1]}")
+    for role, path in _choose(files, ENDINGS, notes, skip).items():
+        rows = read_class_folders(path, skipped) if path.is_dir() else read_table(path)
+        parts[role] = rows, rows
     if skipped:
         notes.append(f"skipped {len(skipped)} file(s) that are not images of a class, such as {skipped[0]}")
     return parts

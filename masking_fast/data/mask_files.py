@@ -1,6 +1,7 @@
 """A mask as a table of class names: pairs, groups, or a matrix whose rows are true classes."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -9,21 +10,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from masking_fast.data.classes import in_order, loose_key, number_labels
+from masking_fast.data.classes import group_key, in_order, loose_key, number_labels
 from masking_fast.data.errors import InputError
 from masking_fast.data.tables import (
     COMMENT,
     MOST_TITLE_LINES,
+    SEPARATORS,
+    Lines,
     Rows,
+    Table,
     from_text,
+    header_of,
     line_error,
     read_lines,
-    split_cells,
+    split_lines,
     table_bytes,
 )
 
 FORMAT_VERSION = 1  # which needs no stamp
-SEPARATORS = ",;\t| "
 PAIR_COLUMNS = (
     ("true", "trueclass", "truelabel", "from"),
     ("given", "givenlabel", "noisy", "noisylabel", "to"),
@@ -32,9 +36,8 @@ GROUP_COLUMNS = ("class", "classname", "name", "label"), ("group", "superclass",
 SWITCH_COLUMNS = "allow", "allowed", "possible"
 YES, NO = {"1", "x", "y", "yes", "true"}, {"", "0", "-", ".", "n", "no", "false"}
 NO_GROUP = "", "-", "none", "n/a"
-_STAMP = re.compile(r"#? *masking-fast mask, format (\d+)")
-
-Table = list[tuple[int, list[str]]]  # each line's number and cells
+_STAMP = re.compile(r"#? *masking-fast mask, format 0*(\d+)")
+_UNWRITABLE = re.compile(r"[\r\n\0]|\A\s*\Z")
 
 
 class Contents(NamedTuple):
@@ -44,26 +47,28 @@ class Contents(NamedTuple):
 
 
 def pairs(cells: Tensor, names: Sequence[Any]) -> bytes:
-    if padded := [
-        name
-        for name in names
-        if isinstance(name, str) and (not name or name != name.strip() or not name.isprintable())
-    ]:
-        raise ValueError(f"a mask file cannot keep the class name {padded[0]!r}")
+    if odd := [name for name in names if isinstance(name, str) and not _reads_back(name)]:
+        uses = Counter(map(loose_key, names))  # Such a name is still known by its loose form, if it is alone.
+        if lost := [name for name in odd if _UNWRITABLE.search(name) or uses[loose_key(name.strip())] != 1]:
+            raise InputError(f"a mask file cannot keep the class name {lost[0]!r}")
     flips = ((names[true], names[given]) for true, given in cells.T.tolist() if true != given)
     return table_bytes("true,given", chain(zip(names, names, strict=True), flips))
 
 
+def _reads_back(name: str) -> bool:
+    return not _UNWRITABLE.search(name) and name.strip().encode(errors="replace").decode() == name
+
+
 def read(file: Path, classes: list[str] | None) -> Contents:
     lines = read_lines(file)
-    if (stamp := _STAMP.search(lines[0][1])) and int(stamp[1]) != FORMAT_VERSION:
+    if (stamp := _STAMP.search(lines[0][1])) and stamp[1] != str(FORMAT_VERSION):
         raise InputError(f"{file} has format {stamp[1]}, and this release reads format {FORMAT_VERSION}")
     lines = [(number, line) for number, line in lines if not line.startswith(COMMENT)]
-    if square := _find_matrix(lines):  # First, since its classes may have the names of columns.
+    if square := _find_matrix(file, lines):  # First, since its classes may have the names of columns.
         return _matrix(file, *square, classes)
     for start, (_, line) in enumerate(lines[:MOST_TITLE_LINES]):
         for separator in SEPARATORS:
-            header = [re.sub(r"[\W_]", "", cell).lower() for cell in split_cells(line[:1000], separator)]
+            header = header_of(line, separator)
             if separator == " " and not {*header} <= {*chain(*PAIR_COLUMNS, *GROUP_COLUMNS, SWITCH_COLUMNS)}:
                 continue  # a title
             for kinds, reader in ((PAIR_COLUMNS, _pairs), (GROUP_COLUMNS, _groups)):
@@ -71,7 +76,7 @@ def read(file: Path, classes: list[str] | None) -> Contents:
                 if all(columns):
                     if any(len(found) > 1 for found in columns):
                         raise line_error(file, lines[start][0], "two columns have the same meaning")
-                    body = _table([row for row in lines[start + 1 :] if row[1] != line], separator)
+                    body = _table(file, [row for row in lines[start + 1 :] if row[1] != line], separator)
                     wanted = [*chain(*columns), *_switch(file, header, body, [*chain(*columns)])]
                     return reader(file, _columns(file, body, len(header), wanted), classes)
     raise InputError(
@@ -96,10 +101,9 @@ def _switch(file: Path, header: list[str], body: Table, taken: list[int]) -> lis
     return named
 
 
-def _table(lines: list[tuple[int, str]], separator: str) -> Table:
-    return [
-        (number, [from_text(cell.strip()) for cell in split_cells(line, separator)]) for number, line in lines
-    ]
+def _table(file: Path, lines: Lines, separator: str) -> Table:
+    rows = split_lines(file, lines, separator)
+    return [(number, [from_text(cell.strip()) for cell in cells]) for number, cells in rows]
 
 
 def _columns(file: Path, table: Table, width: int, columns: list[int]) -> Table:
@@ -162,8 +166,8 @@ def _groups(file: Path, table: Table, classes: list[str] | None) -> Contents:
     classes = classes or _by_number(_own_classes(file, [cells[0] for _, cells in table]))
     first: dict[int, tuple[int, str]] = {}
     for own, (number, cells) in zip(_numbers(file, table, 0, classes).tolist(), table, strict=True):
-        earlier, group = first.setdefault(own, (number, loose_key(cells[1])))
-        if group != loose_key(cells[1]):
+        earlier, group = first.setdefault(own, (number, group_key(cells[1])))
+        if group != group_key(cells[1]):
             raise line_error(file, number, f"{cells[0]!r} has another group on line {earlier}")
     groups = [
         own if (group := first.get(own, (0, ""))[1]) in NO_GROUP else group for own in range(len(classes))
@@ -171,17 +175,17 @@ def _groups(file: Path, table: Table, classes: list[str] | None) -> Contents:
     return Contents(classes, torch.empty(0, 2), groups)
 
 
-def _find_matrix(lines: list[tuple[int, str]]) -> tuple[int, list[str], Table, bool] | None:
+def _find_matrix(file: Path, lines: Lines) -> tuple[int, list[str], Table, bool] | None:
     """Its header ends with the names that start the lines below it. Also, whether spaces part its cells."""
     for separator in SEPARATORS:
         for start, (number, line) in enumerate(lines[:MOST_TITLE_LINES]):
-            header, size = _table([(number, line)], separator)[0][1], len(lines) - start - 1
+            header, size = _table(file, [(number, line)], separator)[0][1], len(lines) - start - 1
             while header and not header[-1]:
                 header.pop()
             if size < 2 or len(header) < size or any(header[: -size - 1]) or {*header} <= {"0", "1"}:
                 continue
             margin = max(len(header) - size - 1, 0)
-            rows = [(n, cells[margin:] or [""]) for n, cells in _table(lines[start + 1 :], separator)]
+            rows = [(n, cells[margin:] or [""]) for n, cells in _table(file, lines[start + 1 :], separator)]
             down, across = (
                 [*map(loose_key, names)] for names in ([cells[0] for _, cells in rows], header[-size:])
             )

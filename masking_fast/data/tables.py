@@ -21,9 +21,13 @@ LABEL_HEADERS = ("label", "given", "class", "category", "target")
 SEPARATORS = ",;\t| "
 COMMENT = "# "
 MOST_TITLE_LINES = 50
+LONGEST_PROBLEM = 600  # characters of a message, which may quote a line of any length
+
+Lines = list[tuple[int, str]]  # each line's number and text
+Table = list[tuple[int, list[str]]]  # each line's number and cells
 
 _IMAGE = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
-_NAMES_AN_IMAGE = re.compile(rf'{_IMAGE}(?:["{SEPARATORS}]|$)', re.IGNORECASE)
+NAMES_AN_IMAGE = re.compile(rf'{_IMAGE}(?:["{SEPARATORS}]|$)', re.IGNORECASE)
 # With no header, a path ends at its last image suffix. So it may hold separators, and so may the label.
 _PATH_AND_LABEL = re.compile(rf'"?(.*{_IMAGE})"?(?:[{SEPARATORS}]+"?(.*?)"?)?', re.IGNORECASE)
 _TWO_WORDS = re.compile(rf"([^{SEPARATORS}]+)(?:[{SEPARATORS}]+(.*))?")
@@ -61,13 +65,15 @@ class Rows:
 
 
 def line_error(file: Path, line: int, problem: str) -> InputError:
+    if len(problem) > LONGEST_PROBLEM:
+        problem = f"{problem[: LONGEST_PROBLEM // 2]} ... {problem[-LONGEST_PROBLEM // 2 :]}"
     return InputError(f"{file}, line {line}: {problem}")
 
 
-def read_lines(file: Path) -> list[tuple[int, str]]:
+def read_lines(file: Path) -> Lines:
     """The lines that say something, with their numbers. A spreadsheet saves an empty row as separators."""
     lines = enumerate(read_text(file).split("\n"), start=1)
-    said = [(number, line) for number, line in lines if line.replace('""', "").strip(_BLANK)]
+    said = [(number, line) for number, line in lines if line.replace('""', "").strip(_BLANK) or '"""' in line]
     if not said:
         raise InputError(f"{file} is empty")
     return said
@@ -106,12 +112,12 @@ def from_text(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and as_text(cell[1:]) == cell else cell
 
 
-def _cells(file: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
+def _cells(file: Path, lines: Lines) -> Iterator[tuple[int, str, str]]:
     for start, (_, line) in enumerate(lines[:MOST_TITLE_LINES]):
-        if _NAMES_AN_IMAGE.search(line) and not line.startswith(COMMENT):
+        if NAMES_AN_IMAGE.search(line) and not line.startswith(COMMENT):
             return _plain_cells(lines, start)
         for separator in SEPARATORS:
-            header = [re.sub(r"[\s_-]", "", cell).lower() for cell in split_cells(line[:1000], separator)]
+            header = header_of(line, separator)
             # Words between spaces name columns only where they must. A title may have the same words.
             plain = separator == " " and not (len(header) == 2 and header[0] in LABEL_HEADERS)
             if {*header} & {*PATH_HEADERS} and {*header} & {*LABEL_HEADERS} and not plain:
@@ -119,7 +125,22 @@ def _cells(file: Path, lines: list[tuple[int, str]]) -> Iterator[tuple[int, str,
     return _plain_cells(lines, 0)
 
 
-def split_cells(line: str, separator: str) -> list[str]:
+def header_of(line: str, separator: str) -> list[str]:
+    """The names of the columns, if this line is a header, in lower case and with letters and digits only."""
+    return [re.sub(r"[\W_]", "", cell).lower() for cell in _split(line[:1000], separator)]
+
+
+def split_lines(
+    file: Path, lines: Iterable[tuple[int, str]], separator: str
+) -> Iterator[tuple[int, list[str]]]:
+    for number, line in lines:
+        try:
+            yield number, _split(line, separator)
+        except csv.Error as error:
+            raise line_error(file, number, str(error)) from error
+
+
+def _split(line: str, separator: str) -> list[str]:
     if separator == " ":
         line = line.strip()
     if '"' not in line and separator != " ":
@@ -127,7 +148,7 @@ def split_cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
-def _plain_cells(lines: list[tuple[int, str]], start: int) -> Iterator[tuple[int, str, str]]:
+def _plain_cells(lines: Lines, start: int) -> Iterator[tuple[int, str, str]]:
     for number, line in islice(lines, start, None):
         line = line.strip(_BLANK)
         if not line.startswith(COMMENT) and (
@@ -137,19 +158,15 @@ def _plain_cells(lines: list[tuple[int, str]], start: int) -> Iterator[tuple[int
 
 
 def _named_cells(
-    file: Path, lines: list[tuple[int, str]], start: int, separator: str, header: list[str]
+    file: Path, lines: Lines, start: int, separator: str, header: list[str]
 ) -> Iterator[tuple[int, str, str]]:
     found = [next(name for name in names if name in header) for names in (PATH_HEADERS, LABEL_HEADERS)]
     if twice := [name for name in found if header.count(name) > 1]:
         raise line_error(file, lines[start][0], f"two columns are named {twice[0]!r}")
     path, label = map(header.index, found)
-    for number, line in islice(lines, start + 1, None):
-        if line == lines[start][1] or line.startswith(COMMENT):
-            continue
-        try:
-            cells = split_cells(line, separator)
-        except csv.Error as error:
-            raise line_error(file, number, str(error)) from error
+    below = islice(lines, start + 1, None)
+    body = (row for row in below if row[1] != lines[start][1] and not row[1].startswith(COMMENT))
+    for number, cells in split_lines(file, body, separator):
         while len(cells) > len(header) and not cells[-1].strip():
             cells.pop()
         if (extra := len(cells) - len(header)) > 0:  # Separators in a file name that has no quotes.

@@ -1,5 +1,6 @@
 """A user's text file."""
 
+import math
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -7,6 +8,8 @@ from charset_normalizer import from_bytes
 from masking_fast.data.errors import InputError
 
 LARGEST_FILE = 4 << 30
+# In order of preference. The library's own ranking, by how natural a text looks, often garbles UTF-8.
+ENCODINGS = ["utf_16", "utf_8", "cp1252"]
 
 
 def read_text(file: Path) -> str:
@@ -15,7 +18,11 @@ def read_text(file: Path) -> str:
         raise InputError(f"{file} is not a file" if file.exists() else f"the file {file} does not exist")
     if file.stat().st_size > LARGEST_FILE:
         raise InputError(f"{file} is larger than the limit of {LARGEST_FILE >> 30} GiB")
-    decoded = from_bytes(file.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    fits = from_bytes(
+        file.read_bytes(), threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
+    )
+    decoded = min(fits, key=lambda fit: ENCODINGS.index(fit.encoding), default=None)
     if decoded is None or "\0" in (text := str(decoded)):
         raise InputError(f"{file} is not a text file: save it as UTF-8 text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Files that were joined keep their byte-order marks.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")

@@ -3,18 +3,19 @@
 import io
 import json
 import os
+import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from masking_fast.audit import outputs as findings
 from masking_fast.data.errors import InputError
 from masking_fast.data.files import write_whole
+from masking_fast.data.locks import holding
 from masking_fast.train import ranks
 from masking_fast.train.settings import flag
 
@@ -37,19 +38,17 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, identity: dict[str, Any], settings: str) -> Iterator[None]:
-        """Hold the folder, if it is free or holds the run of this `identity`. A killed run holds no lock."""
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            ranks.on_main(lambda: self._claim(lock, {"format_version": FORMAT_VERSION, **identity}, settings))
+        """Hold the folder, if it is free or holds the run of this `identity`."""
+        with ranks.watched(), ExitStack() as lock:
+            ranks.on_main(lambda: lock.enter_context(holding(self.path)))
+            ranks.on_main(lambda: self._claim({"format_version": FORMAT_VERSION, **identity}, settings))
             try:
                 yield
             except BaseException:
-                if lock.is_locked and self._present() == [IDENTITY, SETTINGS]:  # There is nothing to lose.
-                    for name in (SETTINGS, IDENTITY):
+                if ranks.world().is_main_process and self._present() == [IDENTITY, SETTINGS]:
+                    for name in (SETTINGS, IDENTITY):  # There is nothing to lose.
                         (self.path / name).unlink()
                 raise
-        finally:
-            lock.release()
 
     def read(self, name: str) -> bytes | None:
         path = self.path / name
@@ -64,6 +63,9 @@ class RunFolder:
         if (stored := self.read(CHECKPOINT)) is None:
             return None
         try:
+            with zipfile.ZipFile(io.BytesIO(stored)) as archive:  # torch writes checksums, and reads none.
+                if (member := archive.testzip()) is not None:
+                    raise zipfile.BadZipFile(f"{member} has the wrong checksum")
             return torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
         except Exception as error:  # A damaged archive raises many types.
             raise InputError(
@@ -80,15 +82,7 @@ class RunFolder:
     def _present(self) -> list[str]:
         return [name for name in FILES if os.path.lexists(self.path / name)]
 
-    def _claim(self, lock: FileLock, identity: dict[str, Any], settings: str) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another run is using {self.path}: choose another --out") from None
-        except OSError as error:
-            cause = "it is a file" if self.path.is_file() else error.strerror
-            raise InputError(f"cannot write to --out {self.path}: {cause}") from error
+    def _claim(self, identity: dict[str, Any], settings: str) -> None:
         present = self._present()
         if IDENTITY in present:
             self._require_same(_parse((self.path / IDENTITY).read_bytes(), self.path / IDENTITY), identity)

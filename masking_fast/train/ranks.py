@@ -1,12 +1,14 @@
 """The processes of a run, and how they agree. With one process, each of these is a plain call."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import gather_object, parse_flag_from_env
+from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
 
 from masking_fast.data.errors import USER_ERRORS
 
@@ -36,17 +38,40 @@ def on_each(action: Callable[[], T]) -> list[T]:
     """Every process's result. If the user's input fails on one, all raise its error, and none hangs."""
     if world().num_processes == 1:
         return [action()]
-    try:
-        outcome: T | Exception = action()
-    except USER_ERRORS as error:
-        outcome = error
-    outcomes = gather_object([outcome])
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return outcomes
+    return [_result(outcome) for outcome in gather_object([_outcome(action)])]
 
 
 def on_main(action: Callable[[], T]) -> T:
-    """Run in the first process, which alone touches a run's folder, and give all its result."""
-    return on_each(lambda: action() if world().is_main_process else None)[0]  # type: ignore[return-value]
+    """Run in the first process, which alone touches a run's folder, and give all its result or its error."""
+    if world().num_processes == 1:
+        return action()
+    # A gather would make room for a checkpoint from every process, on every device.
+    [outcome] = broadcast_object_list([_outcome(action) if world().is_main_process else None])
+    return _result(outcome)
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    """Says so if another process is lost. Gloo raises a plain RuntimeError, from whichever call was next."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistNetworkError) and "gloo/transport" not in str(error):
+            raise
+        raise ConnectionError(
+            "another process of this run has stopped, or does not answer: see its output, "
+            "and repeat the command to continue"
+        ) from error
+
+
+def _outcome(action: Callable[[], T]) -> T | Exception:
+    try:
+        return action()
+    except USER_ERRORS as error:
+        return error
+
+
+def _result(outcome: T | Exception) -> T:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

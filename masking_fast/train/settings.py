@@ -19,7 +19,7 @@ RANGES = {
     "train_limit": (2, math.inf),
     "taxonomy_depth": (1, math.inf),
     "image_size": (1, 4096),
-    "epochs": (1, math.inf),
+    "epochs": (1, 10**9),
     "batch_size": (2, math.inf),
     "accumulate": (1, math.inf),
     "momentum": (0, 1),
@@ -78,6 +78,8 @@ class Settings:
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
                 raise InputError(f"{flag(name)} must be {bounds}, not {value}")
+        if self.momentum == 1:
+            raise InputError("--momentum must be below 1, or no gradient would ever fade")
         if self.taxonomy is not None and self.mask is not None:
             raise InputError("--mask and --taxonomy each say which flips are possible: name one")
         if self.taxonomy is None and self.taxonomy_depth is not None:

@@ -1,5 +1,8 @@
 """What the trainer prints on."""
 
+import io
+import sys
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -8,6 +11,8 @@ from masking_fast.train import ranks
 
 def open_console() -> Console:
     """Names and paths are never wrapped, or read as markup. One process speaks for all."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that it cannot encode must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     quiet = not ranks.world().is_main_process
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
 
