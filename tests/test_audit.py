@@ -44,6 +44,28 @@ def test_it_finds_the_mask_the_transition_and_the_wrong_labels(name, trained_wit
     assert float(findings.score.mean()) == pytest.approx(float((given != true).double().mean()), abs=0.06)
 
 
+@pytest.mark.parametrize("rate", [0.3, 0.45])
+def test_a_flip_into_a_very_rare_class_is_not_advised_backwards(rate):
+    dense = torch.eye(5)
+    dense[0, :2] = torch.tensor([1 - rate, rate])
+    noise = mf.Transition.from_dense(dense)
+    _, outputs, given, _ = simulate(noise, 20_000, margin=4.0, shares=torch.tensor([1, 0.003, 1, 1, 1]))
+    findings = mf.audit_labels(outputs, given)
+    assert findings.advice.mask == noise.support
+    assert findings.transition.distance(noise) < 0.02
+
+
+@pytest.mark.parametrize(
+    "form",
+    [torch.log, lambda chances: 100 * chances, lambda chances: chances - 1e-9],
+    ids=["with -inf", "percent", "rounded below 0"],
+)
+def test_other_forms_of_probabilities_that_have_zeros(form):
+    chances = torch.nn.functional.normalize(OF_LABELS * (OF_LABELS > 0.01), p=1)
+    expected, found = (mf.audit_labels(outputs, GIVEN).score for outputs in (chances, form(chances)))
+    assert (found - expected).abs().mean() < 0.002  # Rounding makes and breaks ties among the surest.
+
+
 def test_clean_labels_get_no_flips_and_few_suspects():
     findings = mf.audit_labels(OF_TRUE, TRUE)
     assert findings.advice.mask == mf.Mask.identity(20)
@@ -117,6 +139,7 @@ def test_extreme_outputs_give_finite_findings(outputs, mask, count):
         ({"labels": ["cat"] * 6000}, ["labels", "class number"]),
         ({"outputs": OF_LABELS.index_fill(0, torch.tensor(7), torch.nan)}, ["not finite", "row 7"]),
         ({"outputs": OF_LABELS.log().index_fill(0, torch.tensor(7), torch.inf)}, ["not finite", "row 7"]),
+        ({"outputs": OF_LABELS.index_fill(0, torch.tensor(7), 0).log()}, ["not finite", "row 7"]),
         ({"outputs": OF_LABELS.sqrt()}, ["probabilities", "row 0"]),
         ({"outputs": OF_LABELS[:, 0]}, ["[N, C]", "[6000]"]),
         ({"mask": mf.Mask.full(19)}, ["mask", "19", "20"]),

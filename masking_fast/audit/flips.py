@@ -26,13 +26,18 @@ class Voters(NamedTuple):
 
     @classmethod
     def of(cls, beliefs: Shortlist, classes: int) -> "Voters":
-        """A class's surest samples vote for it, the less the lower they rank. Ties rank alike."""
+        """A class's surest samples vote for it, the less the lower they rank. Ties rank alike.
+
+        A sample votes only where it comes nearest to a class's surest. Otherwise a common class's samples,
+        which all give a rare class the chance of their flip to it, would outvote the rare class's own.
+        """
         true, chance = beliefs.classes.flatten(), beliefs.probabilities.flatten()
         size = true.bincount(chance, classes)
         voters = (SURE_SHARE * size).clamp(min=AMPLE_VOTERS).minimum(MOST_SHARE * size).clamp(min=1)
         surest = chance.new_zeros(classes).scatter_reduce(0, true, chance, "amax")
-        in_the_running = (beliefs.probabilities >= FAINT * beliefs.probabilities.amax(0)).flatten()
-        (kept,) = (in_the_running & (chance >= FAINT * surest[true])).nonzero().T
+        in_the_running = beliefs.probabilities >= FAINT * beliefs.probabilities.amax(0)
+        nearness = (beliefs.probabilities / surest[beliefs.classes]).where(in_the_running, 0)
+        (kept,) = (nearness >= nearness.amax(0).clamp(min=FAINT)).flatten().nonzero().T
         true, chance = true[kept], chance[kept].clamp(max=CERTAIN)
         keys, order = (true << 32 | (1 - chance).view(torch.int32)).sort()
         true, sample = true[order], kept[order] % beliefs.classes.shape[1]
