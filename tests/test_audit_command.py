@@ -7,7 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from kit.audits import simulate
+from kit.limits import full_disk
 from kit.trainer import (
     command,
     error_of,
@@ -21,6 +23,8 @@ from kit.trainer import (
 from safetensors.torch import save_file
 
 import masking_fast as mf
+from masking_fast.audit.labels import read_labels
+from masking_fast.data.classes import number_labels
 from masking_fast.data.noise import named_noise
 from masking_fast.data.tables import table_bytes
 
@@ -78,6 +82,64 @@ def test_bad_files_are_named_and_nothing_is_written(files, name, content, words)
     line = error_of(audit())
     assert all(word in line for word in words), line
     assert not files_of(files / "out")
+
+
+def test_a_full_disk_leaves_nothing_in_the_way_of_a_repeat(files):
+    with full_disk(20_000):
+        assert "cannot write out/suspects.csv" in error_of(audit())
+    assert [path.name for path in (files / "out").iterdir() if path.name != ".lock"] == []
+    assert audit().exit_code == 0
+
+
+def test_a_folder_takes_one_audit_at_a_time(files):
+    (files / "out").mkdir()
+    with FileLock(files / "out" / ".lock"):
+        assert "another run is using" in error_of(audit())
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        ("2\n0\n1\n", "0,1,2"),
+        ("# label\n2.000000000000000000e+00\n0.000000000000000000e+00\n1.000000000000000000e+00\n", "0,1,2"),
+        ('Checked in May\n\n"Label",\n"2.0",\n"0.0",\n"1.0",\n', "0,1,2"),
+        (",label\n0,2\n1,0\n2,1\n", "0,1,2"),
+        ("label;note\n2;fine, really\n0\n1;\n", "0,1,2"),
+        ("0,2\n1,0\n2,1\n", "0,1,2"),
+        ("img,label\na.jpg,2\nb.jpg,0\nc.jpg,1\n", "0,1,2"),
+        ("sea lion\ncat\nBig Dog\n", "cat,big dog,sea lion"),
+        ("grade 0\ngrade 2\ngrade 1\n", "grade 2,grade 1,grade 0"),
+        ("target\nnoise\nclass\n", "noise,class,target"),
+        ("d1,target\nd2,noise\nd3,class\n", "noise,class,target"),
+        ("label\ntarget\nnoise\nlabel 2\n", "noise,label 2,target"),
+        ("id,target\nd1,target\nd2,noise\nd3,class\n", "noise,class,target"),
+    ],
+)
+def test_labels_as_people_save_them(tmp_path, text, classes):
+    (file := tmp_path / "labels.csv").write_text(text)
+    assert number_labels(read_labels(file, classes.split(",")), classes.split(",")).tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("label\n1\nn/a\n", ["line 3", "'n/a'"]),
+        ("label,note\n1,\n,unsure\n", ["line 3", "no label"]),
+        ("label,label\n1,2\n", ["line 1", "two columns"]),
+        ("note,label\nfine, 2,1\n", ["line 2", "more cells"]),
+    ],
+)
+def test_a_bad_line_of_labels_is_named(files, text, words):
+    (files / "labels.csv").write_text(text)
+    line = error_of(audit(labels="labels.csv"))
+    assert all(word in line for word in words), line
+
+
+def test_labels_from_savetxt_need_no_class_file(files):
+    np.savetxt("labels.txt", GIVEN)
+    assert audit(labels="labels.txt", out="text").exit_code == audit().exit_code == 0
+    text, array = (rows_of(files / out / "suspects.csv") for out in ("text", "out"))
+    assert text == array
 
 
 def test_names_need_their_order(files):

@@ -1,8 +1,12 @@
-"""Reading the class-folder layout. It opens no image, so the files here are empty."""
+"""Reading the class-folder layout. It opens no image, so most files here are empty."""
 
+import os
 import re
+import sys
 
+import numpy as np
 import pytest
+from kit.trainer import metrics_of, succeed, write_class_folders
 
 from masking_fast.data.errors import InputError
 from masking_fast.data.layouts import read_folder
@@ -92,3 +96,28 @@ def test_links_are_followed_once(tmp_path):
 def test_a_bad_layout_is_named(tmp_path, paths, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read_folder(lay_out(tmp_path / "data", paths))
+
+
+def test_features_in_an_unpacked_archive_beside_their_images(tmp_path):
+    top = write_class_folders(tmp_path / "archive", train=3, test=3)
+    for split in ("train", "val"):
+        np.save(top / split, np.ones((2, 4)))
+        np.save(top / f"{split}_labels", [0, 1])
+    dataset = read_folder(tmp_path)
+    assert dataset.test.names == ["val/0", "val/1"]
+    assert dataset.notes == [
+        f"the train split is what {top / 'train.npy'} holds, whatever is in {top / 'train'}",
+        f"{top / 'val.npy'} serves as the test split",
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have only Unicode names")
+def test_names_that_are_not_utf_8_or_end_in_a_space_do_not_stop_a_run(tmp_path):
+    data, odd = write_class_folders(tmp_path / "data", train=12), os.fsdecode(b"caf\xe9")
+    for split in ("train", "test"):
+        (data / split / "c0").rename(data / split / odd)
+        (data / split / "c1").rename(data / split / "c1 ")
+    (data / "train" / odd / "notes.txt").touch()
+    printed = succeed("train", data, "--out", tmp_path / "run", "--epochs", 1, "--model", "tiny-cnn")
+    assert "caf\\udce9/notes.txt" in printed
+    assert metrics_of(tmp_path / "run")["classes"] == ["c1 ", "c2", odd]

@@ -53,6 +53,20 @@ def test_encodings(root, encoding):
     assert read(root, FORMS["header"], encoding=encoding).train.names == PATHS
 
 
+@pytest.mark.parametrize("header", ["name", "Class name", "# in order"])
+def test_a_header_in_the_class_file_does_not_shift_the_names(root, header):
+    (root / "classes.txt").write_text(f"{header}\ncat\nbig dog\n")
+    (root / "test.txt").write_text("img/x.jpg 0\nimg/y.jpg 1\n")
+    with pytest.raises(InputError, match="seems to start with a header"):
+        read(root, "img/a,1.jpg 0\nimg/ç.png 1\n")
+    assert read(root, "img/a,1.jpg 0\nimg/ç.png 2\n").classes == [header, "cat", "big dog"]
+
+
+def test_lists_that_were_joined_with_their_byte_order_marks(root):
+    text = "\ufeffimg/a,1.jpg cat\r\n\ufeffimg/b 2.JPG big dog\r\n\ufeffimg/ç.png cat"
+    assert read(root, text).train.names == PATHS
+
+
 def test_numbers_count_from_zero_in_the_class_file(root):
     (root / "classes.txt").write_text("cat\n\neel\nbig dog\n")
     dataset = read(root, "img/a,1.jpg 0\nimg/b 2.JPG 2.0\nimg/ç.png 01\n")

@@ -151,3 +151,23 @@ def test_bad_input(fault):
 
 def test_groups_may_be_a_list_of_tensors():
     assert Mask.from_groups(list(torch.tensor([0, 0, 1, 1]))) == Mask.block(4, 2)
+
+
+def test_classes_with_a_blank_group_do_not_form_one():
+    groups = np.array(["a", np.nan, "a", np.nan], dtype=object)
+    assert Mask.from_groups(groups) == Mask.from_pairs([(0, 2), (2, 0)], 4)
+
+
+def test_what_leaves_the_order_of_the_classes_open_is_refused():
+    assert Mask.full({"dog": 0, "cat": 1}).classes == ["dog", "cat"]
+    with raises_naming(ValueError, "out of order", "sorted(classes"):
+        Mask.full({"cat": 1, "dog": 0})
+    with raises_naming(ValueError, "a set has no order"):
+        Mask.from_groups({"a", "b"})
+
+
+def test_rare_kinds_of_matrix():
+    assert Mask.from_dense(np.ones((2, 2), np.uint16)) == Mask.full(2)
+    for matrix in (torch.eye(2).to_sparse(), torch.eye(2, dtype=torch.complex64)):
+        with raises_naming(ValueError, "dense and real"):
+            Mask.from_dense(matrix)

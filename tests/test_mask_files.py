@@ -1,5 +1,7 @@
 """Mask files, as the library writes them and as people save or type them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given
@@ -25,6 +27,11 @@ SAVED = {
     ),
     "groups": ("Class group list\nGroup|Class\nPets|dog\npets|Cat, big\n-|NA\n-|007\n", GROUPS),
     "matrix": (";NA;007;Cat, big;dog\nNA;1;1;;\n007;;1;;\nCat, big;0;0;1;1\ndog;;;1\n", FLIPS),
+    "groups, one mistyped": ("class;group\ndog;pets.\nCat, big;ｐｅｔｓ\n", GROUPS),
+    "matrix with exponents": (
+        ";NA;007;dog;Cat, big\nNA;;1.0e+00\n007;0E+00\ndog;;;;1E+00\nCat, big;;;1\n",
+        FLIPS,
+    ),
     "shuffled matrix": (
         "Flips;;;;\ntrue\\given;DOG;007;NA;Cat, big;\n007;;;;\ndog;;;;x\nNA;;1,0;;\nCat, big;TRUE;;;\n",
         FLIPS,
@@ -84,6 +91,30 @@ def test_a_written_mask_reads_back(file, size, density, seed, named):
     mask.to_file(file)
     assert Mask.from_file(str(file)) == mask == Mask.from_file(file, mask.classes or size)
     assert '"=' not in file.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "name", ["a\u00a0b", "a\u200cb", "a\u3000b", "a\tb", '"', "a ", "caf\udce9"], ids=ascii
+)
+def test_any_name_of_a_folder_can_be_written(file, name):
+    (mask := Mask.column([name, "other"], [0])).to_file(file)
+    assert Mask.from_file(file, mask.classes) == mask
+
+
+def test_many_writers_of_one_file(file):
+    mask = Mask.block(1000, 5)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(mask.to_file, [file] * 20))
+    assert list(file.parent.iterdir()) == [file]
+    assert Mask.from_file(file) == mask
+
+
+def test_a_link_is_written_through_and_a_bad_place_is_named(file):
+    (link := file.with_name("link.csv")).symlink_to(file)
+    FLIPS.to_file(link)
+    assert Mask.from_file(file) == FLIPS
+    with raises_naming(ValueError, "cannot write", "Not a directory"):
+        FLIPS.to_file(file / "inner.csv")
 
 
 def test_classes_that_have_the_names_of_columns_or_of_other_numbers(file):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -50,6 +51,21 @@ def on_each_machine(data, broken):
         command("train", broken, "--out", "broken", *COMMON, "--image-size", 72).stderr,
     ]
     Path("errors.json").write_text(json.dumps(errors))
+    lose_the_second_machine(data)
+
+
+def lose_the_second_machine(data):
+    """It vanishes in its eighth step, as if killed, but with a status that its launcher takes for success."""
+    step, rank = loop.Loop._step, dist.get_rank()
+
+    def fatal(self, *arguments):
+        if rank == 1 and self.position.step == 7:
+            os._exit(0)
+        return step(self, *arguments)
+
+    with patch.object(loop.Loop, "_step", fatal):
+        result = command("train", data, "--out", "lost", *COMMON, "--model", "tiny-cnn", "--batch-size", 4)
+    Path("lost.txt").write_text(error_of(result))
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +148,11 @@ def test_what_one_process_finds_wrong_stops_both(root, rank):
     other_settings, broken_image = json.loads((root / rank / "errors.json").read_text())
     assert "--model paper-cnn, not small-cnn" in other_settings
     assert "test/c0/3.png" in broken_image
+
+
+def test_a_lost_process_stops_the_other_and_leaves_the_checkpoint(root):
+    assert "another process of this run has stopped" in (root / "0/lost.txt").read_text()
+    assert torch.load(root / "0/lost/checkpoint.pt")["position"]["step"] == 6
 
 
 def test_another_number_of_processes_is_refused(root):

@@ -48,6 +48,7 @@ PAIRS = [
 ]
 TAXONOMIES = {
     "paths": PATHS.encode(),
+    "ancestors mistyped": PATHS.replace("feline", "feline.", 1).replace("mammal", "ｍａｍｍａｌ", 1).encode(),
     "spreadsheet": (
         "My taxonomy;;;\r\n;;;\r\nkingdom;class;family;species\r\n"
         + PATHS.replace(",", ";").replace("; ", ", ").upper()

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
+from kit.limits import full_disk
 from kit.trainer import (
     Stopped,
     assert_same_run,
@@ -196,6 +197,22 @@ def test_divergence_keeps_the_last_good_checkpoint(data, tmp_path, monkeypatch, 
     assert checkpoint["position"]["step"] == 5
     assert all(tensor.isfinite().all() for tensor in checkpoint["objective"].values())
     assert not (tmp_path / "metrics.json").exists()
+
+
+def test_a_disk_that_fills_within_a_write_keeps_the_checkpoint(data, half_done):
+    before = files_of(half_done)
+    with full_disk(10_000):
+        assert "checkpoint.pt: File too large" in error_of(command(*train(data, half_done)))
+    assert files_of(half_done) == before
+    assert not list(half_done.glob("*.partial"))
+
+
+def test_one_wrong_bit_in_a_checkpoint_is_found(data, half_done):
+    stored = bytearray((half_done / "checkpoint.pt").read_bytes())
+    weights = max(torch.load(half_done / "checkpoint.pt")["objective"].values(), key=torch.numel)
+    stored[stored.index(bytes(weights.untyped_storage()[:16].tolist()))] ^= 1
+    (half_done / "checkpoint.pt").write_bytes(stored)
+    assert "checkpoint.pt is damaged" in error_of(command(*train(data, half_done)))
 
 
 class Touch:
