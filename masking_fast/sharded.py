@@ -41,6 +41,7 @@ class ShardedLinearMaskingLoss(Criterion):
         # Every rank sees every row's evidence, so there is nothing to synchronise.
         super().__init__(mask, process_group=None, sync=False, **options)
         self._refuse_smoothing()
+        self._require_one_mask(mesh)
         self.linear = nn.Linear(positive("in_features", in_features), mask.num_classes, bias, "meta", dtype)
         seed = int(torch.randint(2**62, ())) + mesh.get_local_rank()  # Ranks are often seeded alike.
         generator, bound = torch.Generator(mesh.device_type).manual_seed(seed), in_features**-0.5
@@ -105,6 +106,15 @@ class ShardedLinearMaskingLoss(Criterion):
         bias = None if linear.bias is None else linear.bias.to_local()
         first = -(-self._mask.num_classes // mesh.size()) * mesh.get_local_rank()  # as torch.chunk cuts
         return checks.head_operands(features, weight, bias, len(weight)), first, mesh.get_group()
+
+    def _require_one_mask(self, mesh: "DeviceMesh") -> None:
+        """With another mask, a rank would add the logits of other classes to the same sums."""
+        stamp = self.get_extra_state()[None].to(mesh.device_type)
+        stamps = shards.Batch.of(stamp, mesh.get_group()).gather(stamp)
+        if len(others := (stamps != stamps[0]).any(1).nonzero()):
+            raise ValueError(
+                f"mask and support must be the same on every rank, and differ on rank {int(others[0])}"
+            )
 
     def _refuse_smoothing(self) -> None:
         if self.label_smoothing:

@@ -70,7 +70,7 @@ def test_a_slip_among_very_many_classes_still_gets_a_hint():
     assert nearest_names("item 31415x", [f"item {number}" for number in range(50_000)], 1) == ["item 31415"]
 
 
-@pytest.mark.parametrize(("name", "value"), [("momentum", 1), ("epochs", 10**10), ("image_size", 4097)])
+@pytest.mark.parametrize(("name", "value"), [("momentum", 1), ("workers", 1025), ("image_size", 4097)])
 def test_settings_past_their_range(name, value):
     with raises_naming(InputError, f"--{name.replace('_', '-')} must be"):
         Settings(**{name: value})

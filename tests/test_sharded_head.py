@@ -118,6 +118,8 @@ def run_rank(rank, world, folder):
         module(features, torch.zeros(11, 13))
     with raises_naming(ValueError, "label_smoothing", "0.1"):
         mf.ShardedLinearMaskingLoss(WIDTH, MASK, mesh, label_smoothing=0.1)
+    with raises_naming(ValueError, "mask", "rank 1"):
+        mf.ShardedLinearMaskingLoss(WIDTH, mf.Mask.column(13, [int(rank == 1)]), mesh)
     torch.save(results, folder / f"{world}-{rank}.pt")
     dist.destroy_process_group()
 

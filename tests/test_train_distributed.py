@@ -51,6 +51,8 @@ def on_each_machine(data, broken):
         command("train", broken, "--out", "broken", *COMMON, "--image-size", 72).stderr,
     ]
     Path("errors.json").write_text(json.dumps(errors))
+    uneven = command("train", data, "--out", "uneven", *COMMON, "--train-limit", 40 + dist.get_rank())
+    assert "process 1 has other data or labels" in error_of(uneven)
     lose_the_second_machine(data)
 
 

@@ -40,6 +40,12 @@ class RunFolder:
     def claimed(self, identity: dict[str, Any], settings: str) -> Iterator[None]:
         """Hold the folder, if it is free or holds the run of this `identity`."""
         with ranks.watched(), ExitStack() as lock:
+            first, *others = ranks.on_each(lambda: identity)
+            for rank, other in enumerate(others, start=1):
+                if differences := _differences(other, first):
+                    raise InputError(
+                        f"process {rank} has {differences}: give every machine the same data and options"
+                    )
             ranks.on_main(lambda: lock.enter_context(holding(self.path)))
             ranks.on_main(lambda: self._claim({"format_version": FORMAT_VERSION, **identity}, settings))
             try:
@@ -99,14 +105,9 @@ class RunFolder:
                 f"{self.path / IDENTITY} has format version {saved.get('format_version')}, and this release "
                 f"reads version {FORMAT_VERSION}: choose another --out"
             )
-        differences = [
-            DIFFERENCES.get(name) or f"{flag(name)} {saved.get(name)}, not {value}"
-            for name, value in wanted.items()
-            if saved.get(name) != value
-        ]
-        if differences:
+        if differences := _differences(saved, wanted):
             raise InputError(
-                f"{self.path} holds a run with {'; '.join(differences)}: "
+                f"{self.path} holds a run with {differences}: "
                 "repeat its command to continue it, or choose another folder"
             )
 
@@ -115,6 +116,14 @@ def first_unused(folder: Path) -> Path:
     """`folder` or, if it holds a run, the first of `folder/run-2`, `folder/run-3`, … that does not."""
     candidates = chain([folder], (folder / f"run-{number}" for number in count(2)))
     return next(candidate for candidate in candidates if not RunFolder(candidate)._present())
+
+
+def _differences(found: dict[str, Any], wanted: dict[str, Any]) -> str:
+    return "; ".join(
+        DIFFERENCES.get(name) or f"{flag(name)} {found.get(name)}, not {value}"
+        for name, value in wanted.items()
+        if found.get(name) != value
+    )
 
 
 def _parse(stored: bytes, path: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ RANGES = {
     "train_limit": (2, math.inf),
     "taxonomy_depth": (1, math.inf),
     "image_size": (1, 4096),
-    "epochs": (1, 10**9),
+    "epochs": (1, math.inf),
     "batch_size": (2, math.inf),
     "accumulate": (1, math.inf),
     "momentum": (0, 1),
