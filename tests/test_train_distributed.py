@@ -49,6 +49,7 @@ def on_each_machine(data, broken):
     errors = [
         command("train", data, "--out", "masking", *COMMON).stderr,
         command("train", broken, "--out", "broken", *COMMON, "--image-size", 72).stderr,
+        command("train", "absent" if dist.get_rank() else data, "--out", "absent", *COMMON).stderr,
     ]
     Path("errors.json").write_text(json.dumps(errors))
     uneven = command("train", data, "--out", "uneven", *COMMON, "--train-limit", 40 + dist.get_rank())
@@ -147,9 +148,10 @@ def test_only_the_first_machine_writes(root):
 
 @pytest.mark.parametrize("rank", "01")
 def test_what_one_process_finds_wrong_stops_both(root, rank):
-    other_settings, broken_image = json.loads((root / rank / "errors.json").read_text())
+    other_settings, broken_image, no_data = json.loads((root / rank / "errors.json").read_text())
     assert "--model paper-cnn, not small-cnn" in other_settings
     assert "test/c0/3.png" in broken_image
+    assert "the folder absent does not exist" in no_data
 
 
 def test_a_lost_process_stops_the_other_and_leaves_the_checkpoint(root):

@@ -243,6 +243,17 @@ def test_a_taxonomy_that_cannot_serve(tmp_path, text, words):
         read_taxonomy(file, CLASSES, 1)
 
 
+def test_names_too_long_for_the_model_s_header_stay_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("masking_fast.train.weights.LARGEST_CARD", 1000)
+    names, model = [f"{number} " + "long" * 50 for number in range(20)], tmp_path / "run/model.safetensors"
+    (write_features(tmp_path) / "classes.txt").write_text("\n".join(names))
+    succeed("train", tmp_path, "--out", model.parent, "--mask", "block", "--epochs", 1)
+    assert b"longlong" not in model.read_bytes()
+    assert load_classifier(model)[1].classes == names
+    with raises_naming(ValueError, "metrics.json"):
+        load_classifier(model.rename(tmp_path / model.name))
+
+
 def test_numbered_groups_are_not_taken_for_numbered_classes(tmp_path):
     file, classes, rows = tmp_path / "groups.csv", list("0123"), "0,1\n1,0\n2,0\n3,1\n"
     file.write_text(f"class,group\n{rows}")

@@ -9,6 +9,7 @@ from masking_fast.backends.jobs import Elbo, Product
 from masking_fast.layout import Layout
 
 ABSENT = (0, 0, 0)
+_LIKELY_REAL = 2**40  # No offset is as large, and most addresses are, which spares them the check.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
@@ -22,9 +23,11 @@ class Held(list[Tensor]):
 def address(vector: Tensor | None, held: Held) -> int:
     if vector is None:
         return 0
-    if not vector.is_contiguous():
-        held.append(vector := vector.contiguous())
-    return vector.data_ptr()
+    pointer = _pointer(vector)
+    if not vector.is_contiguous() or vector.is_neg():
+        held.append(vector := vector.resolve_neg().contiguous())
+        return vector.data_ptr()
+    return pointer
 
 
 def output(fresh: Tensor | None) -> tuple[int, int, int]:
@@ -35,11 +38,21 @@ def matrix(rows: Tensor | None, held: Held) -> tuple[int, int, int]:
     """One row or many. Rows may lie any distance apart, but each must be in one piece."""
     if rows is None:
         return ABSENT
-    strides = rows.stride()
+    pointer, strides = _pointer(rows), rows.stride()
     if strides[-1] != 1 or rows.is_neg():
         held.append(rows := held.room_for(rows).copy_(rows))
-        strides = rows.stride()
-    return rows.data_ptr(), _DTYPES[rows.dtype], strides[0]
+        pointer, strides = rows.data_ptr(), rows.stride()
+    return pointer, _DTYPES[rows.dtype], strides[0]
+
+
+def _pointer(tensor: Tensor) -> int:
+    """A kernel would take a null pointer for an absent input, or follow it. A view adds its offset to one."""
+    pointer = tensor.data_ptr()
+    if pointer < _LIKELY_REAL and tensor.numel() and pointer == tensor.storage_offset() * tensor.itemsize:
+        raise ValueError(
+            f"an input of shape {list(tensor.shape)} has no memory, as a parameter that FSDP has freed"
+        )
+    return pointer
 
 
 def support(layout: Layout) -> tuple[int, ...]:

@@ -3,7 +3,9 @@
 An image's crop is a function of the numbers drawn for it, whatever its batch, process or worker.
 """
 
+import multiprocessing
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -180,12 +182,27 @@ def _in_workers(load: Callable[[list[int]], Any], batches: Sequence[Any], worker
     workers = min(workers, sum(map(len, batches)) // IMAGES_PER_WORKER)
     # Arrays travel by pipe. Tensors would use /dev/shm, of which containers have little.
     loader = DataLoader(
-        _Jobs(load, batches), None, num_workers=workers, collate_fn=_unchanged, generator=torch.Generator()
+        _Jobs(load, batches),
+        None,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        worker_init_fn=_end_with_parent,
+        generator=torch.Generator(),
     )
     for item in loader:
         if isinstance(item, InputError):
             raise item
         yield item
+
+
+def _end_with_parent(_: int) -> None:
+    """A killed run's worker would wait for ever on a full pipe, and keep the other ranks' sockets open."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @dataclass

@@ -31,8 +31,15 @@ def run_training(out: Path, settings: Settings) -> None:
 def load_data(settings: Settings) -> Dataset:
     if settings.data is None:
         raise InputError("name the data: cifar10, cifar100 or a folder")
-    with ranks.world().local_main_process_first():  # It may have to be downloaded.
-        return read_dataset(settings.data, settings.labels, settings.train_limit)
+    data, found = settings.data, list[Dataset]()
+
+    def read() -> None:
+        found.append(read_dataset(data, settings.labels, settings.train_limit))
+
+    with ranks.watched():  # One process of each machine goes first, as it may have to download the data.
+        ranks.on_each(lambda: read() if ranks.world().is_local_main_process else None)
+        ranks.on_each(lambda: None if found else read())
+    return found[0]
 
 
 def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> dict[str, Any]:

@@ -1,22 +1,27 @@
 """`model.safetensors`: a plain classifier's state dict, with its model card as metadata."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import nn
 
+from masking_fast.train.folder import METRICS
 from masking_fast.train.models import ModelCard
 
 CARD_KEY = "masking_fast"
+# safetensors refuses a header of 100 MB, and escapes the card once more, which can double it.
+LARGEST_CARD = 45_000_000
 
 
 def serialise_classifier(model: nn.Module, card: ModelCard) -> bytes:
     # Cloning parts tied weights, which safetensors refuses.
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
-    return save(tensors, metadata={"format": "pt", CARD_KEY: json.dumps(asdict(card))})
+    if len(stored := json.dumps(asdict(card))) > LARGEST_CARD:  # metrics.json has the names too.
+        stored = json.dumps(asdict(replace(card, classes=[])))
+    return save(tensors, metadata={"format": "pt", CARD_KEY: stored})
 
 
 def load_classifier(path: str | Path) -> tuple[nn.Module, ModelCard]:
@@ -26,6 +31,10 @@ def load_classifier(path: str | Path) -> tuple[nn.Module, ModelCard]:
     if CARD_KEY not in metadata:
         raise ValueError(f"{path} was not written by masking-fast: its metadata has no {CARD_KEY!r}")
     card = ModelCard(**json.loads(metadata[CARD_KEY]))
+    if not card.classes:
+        if not (metrics := Path(path).with_name(METRICS)).is_file():
+            raise ValueError(f"{path} has no room for its class names: keep the run's {METRICS} beside it")
+        card = replace(card, classes=json.loads(metrics.read_bytes())["classes"])
     model = card.build()
     model.load_state_dict(load_file(path))
     return model.eval(), card
