@@ -70,7 +70,9 @@ class Case:
             CROSS_ENTROPY: affordable and self.op in LOSSES,
             EAGER: affordable,
             COMPILED: affordable and self.logits >= COMPILED_FROM,
-            DENSE: loss and self.mask in ("tridiagonal", "full") and self.logits * self.classes <= DENSE_UP_TO,
+            DENSE: loss
+            and self.mask in ("tridiagonal", "full")
+            and self.logits * self.classes <= DENSE_UP_TO,
         }
         return [name for name, included in takes_part.items() if included]
 

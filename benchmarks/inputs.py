@@ -30,7 +30,10 @@ class Inputs:
         torch.manual_seed(0)
         mask = MASKS[case.mask](case.classes)
         shape = case.batch, case.width or case.classes
-        stored = {"sliced": (case.batch, case.classes + 47), "pixels": (case.batch // 4096, case.classes, 64, 64)}
+        stored = {
+            "sliced": (case.batch, case.classes + 47),
+            "pixels": (case.batch // 4096, case.classes, 64, 64),
+        }
         logits = torch.empty(stored.get(case.op, shape), dtype=getattr(torch, case.dtype), device=device)
         logits = logits.normal_(std=2)[:, : shape[1]]
         if case.op == "soft":

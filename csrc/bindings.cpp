@@ -66,6 +66,7 @@ PYBIND11_MODULE(_kernels, module) {
     return std::tuple{linear(f.tuple()), f.address<float>(),
                       LinearGradients{f.address<float>(), f.address<float>(), f.address<float>(), f.flag()}};
   });
+  bind(kernels, "transpose", &CpuKernels::transpose, [](Fields& f) { return std::tuple{f.matrices()}; });
 
   module.def("cpu_kernels", cpu_kernels, py::return_value_policy::reference);
   module.def("prefer_huge_pages",

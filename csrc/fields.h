@@ -35,6 +35,9 @@ class Fields {
     Fields f = tuple();
     return {f.address<void>(), Dtype(f.integer()), f.integer()};
   }
+  Matrices matrices() {
+    return {address<void>(), address<void>(), integer(), integer(), integer(), integer()};
+  }
   Tempering tempering() { return {real(), real()}; }
   Support support() {
     Fields f = tuple();

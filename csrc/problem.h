@@ -17,6 +17,13 @@ struct Matrix {
   explicit operator bool() const { return data != nullptr; }
 };
 
+// `count` contiguous matrices of 2- or 4-byte numbers, and the room for their transposes.
+struct Matrices {
+  const void* from;
+  void* to;
+  int64_t bytes, count, height, width;
+};
+
 // The stored cells of the transition, in two orders: by true class (the order of theta) and by given
 // label. A label's cells are its column, and their true classes are its sources.
 struct Support {

@@ -48,6 +48,13 @@ def takes_snapshot(logits: Tensor, target: Tensor, weight: Tensor | None) -> boo
     return _obstacle(weight) is None and not _intercepted((logits, target, weight))
 
 
+def eager_backend(tensor: Tensor) -> str | None:
+    """The kernels that may be handed this tensor's memory here and now, if any."""
+    if _obstacle(None) or _intercepted([tensor]) or not _in_memory(tensor):
+        return None
+    return None if (backend := choose(tensor)) == "reference" else backend
+
+
 def tiles(call: Head) -> bool:
     """Whether a head would run on kernels that keep its logits in registers."""
     return is_tiled(call) and _head_backend(call, _obstacle(call.weight)) == "triton"
@@ -92,9 +99,9 @@ def _intercepted(inputs: Sequence[Any]) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
-def _in_memory(upstream: Tensor) -> bool:
+def _in_memory(tensor: Tensor) -> bool:
     """Autograd also sends zeros that have no memory, negations not yet made, and batches of gradients."""
-    return torch._C._has_storage(upstream) and not upstream._is_zerotensor() and not upstream.is_neg()
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor() and not tensor.is_neg()
 
 
 def _backward(

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from masking_fast import checks, fusion
+from masking_fast import checks, fusion, planes
 from masking_fast.backends.jobs import REDUCTIONS, Elbo, Product, Sigmoid, Structure
 from masking_fast.dispatch import run
 from masking_fast.mask import Mask
@@ -103,7 +103,7 @@ def transition_product(
     """`ln P(given label | x)` for every label, in the shape of `logits`. See `masking_loss`."""
     device = checks.floats("logits", logits).device
     layout = checks.layout_of("mask", mask, device)
-    rows = checks.logit_rows(logits, layout.classes)
+    rows = checks.logit_rows(planes.classes_last(logits), layout.classes)
     theta = checks.theta_rows(transition_logits, logits, layout.nnz, device)
     return checks.like_logits(run(Product(rows, theta, checks.leak_tensor(leak, logits), layout)), logits)
 
@@ -145,8 +145,8 @@ def _elbo(
     device = checks.floats("logits", logits).device
     layout, allowed = checks.support_of(mask, support, device)
     return Elbo(
-        checks.logit_rows(logits, layout.classes),
-        checks.target_rows(target, logits, device),
+        checks.logit_rows(planes.classes_last(logits), layout.classes),
+        checks.target_rows(planes.classes_last(target), logits, device),
         checks.theta_rows(theta, logits, layout.nnz, device),
         checks.leak_tensor(leak, logits),
         checks.class_weights(weight, layout.classes, logits),

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from masking_fast import checks, fusion, value_checks
+from masking_fast import checks, fusion, planes, value_checks
 from masking_fast.backends import reference
 from masking_fast.backends.jobs import Elbo
 from masking_fast.backends.rule import State
@@ -56,8 +56,8 @@ class Criterion(Estimator):
     def _job(self, input: Tensor, target: Tensor, trained: bool | None = None) -> tuple[Elbo, State | None]:
         device = checks.floats("logits", input).device
         layout, allowed = checks.support_of(self._mask, self._support, device)
-        rows, weight = checks.logit_rows(input, layout.classes), self._buffers["weight"]
-        target = checks.target_rows(target, input, device)
+        rows, weight = checks.logit_rows(planes.classes_last(input), layout.classes), self._buffers["weight"]
+        target = checks.target_rows(planes.classes_last(target), input, device)
         if weight is not None:
             if weight.device != device and not (weight.requires_grad or torch.compiler.is_compiling()):
                 with lasting():

@@ -14,7 +14,8 @@ from benchmarks.card import record
 
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
-TESTED = ["tests/conformance", "tests/gpu/test_on_a_card.py", "tests/gpu/test_cuda_kernels.py"]
+TESTED = [f"tests/gpu/test_{name}.py" for name in ("on_a_card", "head_on_a_card", "cuda_kernels")]
+TESTED += ["tests/conformance"]
 SANITIZED = ["tests/conformance/test_gpu_plans.py", "tests/conformance/test_features.py"]
 REHEARSED = "test_rows_split_over_blocks and mean and float32"
 # The stages of a phase run side by side, and must end by this share of the time. Timings run alone.

@@ -89,7 +89,9 @@ def best_entries(longest, call, folder, device):
             record.append(
                 folder, "tile", backend=name, bytes=itemsize, classes=classes, tile=str(tile), **times[tile]
             )
-        best = {way: pick({tile: time[way] for tile, time in times.items()}) for way in ("forward", "backward")}
+        best = {
+            way: pick({tile: time[way] for tile, time in times.items()}) for way in ("forward", "backward")
+        }
         entry = Entry(card_of(device), itemsize, longest, name, *best.values())
         found.append((HANDICAPS[name] * sum(times[tile][way] for way, tile in best.items()), entry))
     return [entry for _, entry in sorted(found)]

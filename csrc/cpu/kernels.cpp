@@ -4,6 +4,7 @@
 #include "dense.h"
 #include "hard_backward.h"
 #include "head.h"
+#include "transpose.h"
 #include "update.h"
 
 namespace mf::MF_ISA {
@@ -150,6 +151,6 @@ void update(int threads, const Support& support, const Estimate& state, const fl
 }  // namespace
 
 const CpuKernels kKernels = {elbo_forward, elbo_backward, product_forward, product_backward, structure,
-                             sigmoid,      update,        head_logits,     head_gradients};
+                             sigmoid,      update,        head_logits,     head_gradients,   transpose};
 
 }  // namespace mf::MF_ISA

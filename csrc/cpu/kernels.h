@@ -34,6 +34,7 @@ struct CpuKernels {
   void (*update)(int threads, const Support&, const Estimate&, const float* evidence);
   void (*head_logits)(int threads, const Linear&, float* out);
   void (*head_gradients)(int threads, const Linear&, const float* slopes, const LinearGradients&);
+  void (*transpose)(int threads, const Matrices&);
 };
 
 namespace portable {

@@ -78,6 +78,7 @@ void bind_all(py::module_& module) {
     return Update{f.support(),      f.estimate(),       f.address<float>(),
                   sweep(f.tuple()), f.address<float>(), small(f)};
   });
+  bind(module, "transpose", transpose, [](Fields& f) { return f.matrices(); });
 #ifdef MF_EMULATED
   module.attr("EMULATED") = true;
 #else

@@ -118,8 +118,12 @@ void launch(void (*kernel)(Work), Queue queue, int blocks, int parts, int thread
   auto* code = reinterpret_cast<const void*>(kernel);
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{dim3(blocks, parts), dim3(threads), 0, static_cast<cudaStream_t>(queue.stream),
-                            &early, start == kEarly && can_start_early(code, queue.device)};
+  cudaLaunchConfig_t config{dim3(blocks, parts),
+                            dim3(threads),
+                            0,
+                            static_cast<cudaStream_t>(queue.stream),
+                            &early,
+                            start == kEarly && can_start_early(code, queue.device)};
   check(cudaLaunchKernelExC(&config, code, arguments), "launch a kernel");
 }
 

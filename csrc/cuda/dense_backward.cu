@@ -79,7 +79,8 @@ class DenseStack {
       if (!product) slopes = label_weights(target, j.index, given, classes);
       float leak_slope = 0.f, most_given = 0.f;
       each_level([&](int level) {
-        float likelihood = likelihoods[level] = leak.mixed(emitted[level]), inverse = fast_inverse(likelihood);
+        float likelihood = likelihoods[level] = leak.mixed(emitted[level]),
+              inverse = fast_inverse(likelihood);
         float ratio = stack_.live(level) ? slopes[level] * scale[level] * inverse : 0.f;
         faint |= is_faint(likelihood), most_given = fmaxf(most_given, given[level]);
         factors[level] = ratio * leak.keep;
@@ -109,7 +110,8 @@ class DenseStack {
       own[kLeakGradient] = float(leak_slopes);
       if (group_.lane == 0)
         each_level([&](int level) {
-          if (stack_.live(level)) own[kStructureGradient] -= scale[level] * mass_of(target, stack_.label[level]);
+          if (stack_.live(level))
+            own[kStructureGradient] -= scale[level] * mass_of(target, stack_.label[level]);
         });
     }
     totals = totals + own;
@@ -151,8 +153,8 @@ class DenseStack {
         return slopes;
       };
       TrueClass own = true_class(y.exists ? y.index : 0);
-      Stacked slopes =
-          fold_with<Stacked, kCellsInFlight>(support_.row_start, y, group_, Add{}, own, true_class, fetch, use);
+      Stacked slopes = fold_with<Stacked, kCellsInFlight>(support_.row_start, y, group_, Add{}, own,
+                                                          true_class, fetch, use);
       if (!work_.logits_gradient.data || !y.exists) return;
       each_level([&](int level) {
         Row row = stack_.row(level);

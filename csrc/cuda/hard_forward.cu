@@ -92,7 +92,8 @@ void hard_forward(Queue queue, const Forward& work) {
   with_type(work.elbo.model.logits.dtype, [&](auto t) {
     using T = decltype(t);
     bool spanning = support.widest_column == support.classes;
-    launch_tiles(spanning ? hard_forward_kernel<T, true> : hard_forward_kernel<T, false>, queue, work, kEarly);
+    launch_tiles(spanning ? hard_forward_kernel<T, true> : hard_forward_kernel<T, false>, queue, work,
+                 kEarly);
   });
 }
 

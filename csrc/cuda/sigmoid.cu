@@ -19,7 +19,7 @@ sigmoid_kernel(const __grid_constant__ Sigmoid work) {
   T* out = row_of<T>(work.out, 0) + first;
   auto result = [&](float x, float gradient) {
     return kBackward ? gradient * tempered_sigmoid_slope(x, work.tempering)
-                    : mf::tempered_sigmoid(x, work.tempering);
+                     : mf::tempered_sigmoid(x, work.tempering);
   };
 
   Cut<T> cut(s, size);
@@ -40,7 +40,8 @@ void tempered_sigmoid(Queue queue, const Sigmoid& work) {
   int blocks = int((work.size + kChunk - 1) / kChunk);
   with_type(work.s.dtype, [&](auto t) {
     using T = decltype(t);
-    launch(work.upstream ? sigmoid_kernel<T, true> : sigmoid_kernel<T, false>, queue, blocks, 1, kThreads, work);
+    launch(work.upstream ? sigmoid_kernel<T, true> : sigmoid_kernel<T, false>, queue, blocks, 1, kThreads,
+           work);
   });
 }
 

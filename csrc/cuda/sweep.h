@@ -21,7 +21,9 @@ struct Held {
   Function function;
   V at[kHeld];
 
-  MF_DEVICE V operator()(Cell cell) const { return cell.slot < kHeld ? at[cell.slot % kHeld] : function(cell); }
+  MF_DEVICE V operator()(Cell cell) const {
+    return cell.slot < kHeld ? at[cell.slot % kHeld] : function(cell);
+  }
 };
 
 // A true class and its cells, as one lane sees them. There are none for a group that has no row.

@@ -46,9 +46,8 @@ class Learner {
     Floats<kPooled> sums{};
     sweeper_.each_row([&](const SupportRow& row) {
       int diagonal = row.cells.size() ? __ldg(support_.diagonal + row.index) : 0;
-      auto before = row.hold([&](Cell cell) {
-        return Floats<2>{state_.counts[cell.index], work_.evidence[cell.index]};
-      });
+      auto before = row.hold(
+          [&](Cell cell) { return Floats<2>{state_.counts[cell.index], work_.evidence[cell.index]}; });
       float stay = load(state_.prior + diagonal);
       Floats<2> votes{};  // in all, and on the diagonal
       row.each_cell([&](Cell cell) {
@@ -83,9 +82,8 @@ class Learner {
     sweeper_.each_row([&](const SupportRow& row) {
       if (row.cells.size() == 0) return;
       int diagonal = __ldg(support_.diagonal + row.index);
-      auto known = row.hold([&](Cell cell) {
-        return Floats<2>{load(state_.prior + cell.index), state_.counts[cell.index]};
-      });
+      auto known = row.hold(
+          [&](Cell cell) { return Floats<2>{load(state_.prior + cell.index), state_.counts[cell.index]}; });
       RowCounts<float> counts{row_votes_[row.index], state_.counts[diagonal], load(state_.prior + diagonal),
                               load(state_.least_tilt + row.index)};
       RowMix<float> of = mf::mix(counts, tilt, mean_votes);

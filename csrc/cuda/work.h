@@ -101,5 +101,6 @@ void theta_gradient(Queue, const ThetaGradient&);
 void structure(Queue, const Structure&);
 void tempered_sigmoid(Queue, const Sigmoid&);
 void update(Queue, const Update&);
+void transpose(Queue, const Matrices&);
 
 }  // namespace mf::gpu

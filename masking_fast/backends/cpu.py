@@ -15,6 +15,7 @@ from masking_fast.backends.packing import (
     Held,
     address,
     elbo,
+    matrices,
     matrix,
     model,
     output,
@@ -141,6 +142,10 @@ def update(state: rule.State, layout: Layout, evidence: Tensor) -> None:
     _build.update(torch.get_num_threads(), support(layout), *addresses, evidence.data_ptr())
 
 
+def transpose(batch: Tensor, out: Tensor) -> None:
+    _build.transpose(torch.get_num_threads(), *matrices(batch, out))
+
+
 def head_logits(features: Tensor, head_weight: Tensor, head_bias: Tensor | None, out: Tensor) -> None:
     """As `chunks.Products` describes this and the next."""
     if not _is_narrow(features):
@@ -173,8 +178,8 @@ def _structure(call: Structure, upstream: Tensor | None) -> Tensor:
     out = empty(theta.shape, theta.dtype)
     held = _Held()
     draws = theta.shape[0] if theta.dim() == 2 else 1
-    matrices = matrix(upstream, held), output(out)
-    _build.structure(torch.get_num_threads(), transition(theta, layout, held), draws, alpha, beta, *matrices)
+    ends = matrix(upstream, held), output(out)
+    _build.structure(torch.get_num_threads(), transition(theta, layout, held), draws, alpha, beta, *ends)
     return out
 
 
@@ -182,8 +187,8 @@ def _sigmoid(call: Sigmoid, upstream: Tensor | None) -> Tensor:
     s, alpha, beta = call
     out = empty(s.shape, s.dtype)
     held = _Held()
-    flat, matrices = s.reshape(-1), (matrix(upstream, held), output(out.view(-1)))
-    _build.tempered_sigmoid(torch.get_num_threads(), matrix(flat, held), s.numel(), alpha, beta, *matrices)
+    flat, ends = s.reshape(-1), (matrix(upstream, held), output(out.view(-1)))
+    _build.tempered_sigmoid(torch.get_num_threads(), matrix(flat, held), s.numel(), alpha, beta, *ends)
     return out
 
 

@@ -9,7 +9,7 @@ from masking_fast import _cuda  # type: ignore[attr-defined]
 from masking_fast.backends.gpu.kernels import Backward, Forward, Stage
 from masking_fast.backends.gpu.plans import Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
-from masking_fast.backends.packing import Held, address, elbo, matrix, output, support, transition
+from masking_fast.backends.packing import Held, address, elbo, matrices, matrix, output, support, transition
 from masking_fast.backends.rule import State
 from masking_fast.layout import Layout
 
@@ -51,8 +51,8 @@ def structure(call: Structure, sweep: Sweep, upstream: Tensor | None, out: Tenso
 def sigmoid(call: Sigmoid, upstream: Tensor | None, out: Tensor) -> None:
     s, alpha, beta = call
     held = Held()
-    matrices = matrix(upstream, held), output(out)
-    _cuda.tempered_sigmoid(*_queue(out), matrix(s, held), s.numel(), alpha, beta, *matrices)
+    ends = matrix(upstream, held), output(out)
+    _cuda.tempered_sigmoid(*_queue(out), matrix(s, held), s.numel(), alpha, beta, *ends)
 
 
 def update(
@@ -60,6 +60,10 @@ def update(
 ) -> None:
     addresses = map(Tensor.data_ptr, (*state, evidence))
     _cuda.update(*_queue(evidence), support(layout), *addresses, sweep, scratch.data_ptr(), stages)
+
+
+def transpose(batch: Tensor, out: Tensor) -> None:
+    _cuda.transpose(*_queue(out), *matrices(batch, out))
 
 
 def _forward(launch: Callable[..., None], work: Forward) -> None:

@@ -2,7 +2,7 @@
 
 A kernel back end is a module with `NAME_forward(call) -> (result, saved)` and
 `NAME_backward(call, saved, upstream, wanted) -> gradients` for each job, with `saved_size(call)` and, as in
-rule.py, `update`.
+rule.py, `update`. Its `transpose` serves planes.py.
 A job's inputs come first in its tuple; `wanted` and `gradients` have one entry for each of them.
 head.py builds the job `Head` on any of them. For that each has `empty_like`, and its `elbo_backward` takes a
 fifth argument: room that it may use for the gradient in the logits.

@@ -55,6 +55,10 @@ def _pointer(tensor: Tensor) -> int:
     return pointer
 
 
+def matrices(batch: Tensor, out: Tensor) -> tuple[int, ...]:
+    return _pointer(batch), out.data_ptr(), batch.itemsize, *batch.shape
+
+
 def support(layout: Layout) -> tuple[int, ...]:
     return layout.packed.data_ptr(), *layout[1:]
 

@@ -69,6 +69,13 @@ def test_a_frozen_operand(draw, frozen, dtype):
     torch.testing.assert_close(found, {name: x for name, x in everything.items() if name != frozen})
 
 
+def test_a_sixteen_bit_head_compiles(draw):
+    torch.compiler.reset()
+    compiled = torch.compile(mf.linear_masking_loss, fullgraph=True, backend="aot_eager", dynamic=True)
+    problem = draw(MASK, 7, dtype=torch.bfloat16, leak=0.1)
+    torch.testing.assert_close(evaluate(compiled, problem), evaluate(mf.linear_masking_loss, problem))
+
+
 def test_a_sixteen_bit_head_learns_as_its_logits_would(backend, draw):
     actual, expected = mf.MaskingLoss(MASK), mf.MaskingLoss(MASK)
     problem = draw(MASK, 7, dtype=torch.bfloat16, ignored=0.2)

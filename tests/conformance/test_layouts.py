@@ -10,6 +10,7 @@ from kit.compare import assert_same_bits, check, evaluate, upstream_like
 from kit.problems import for_product, map_tensors
 
 import masking_fast as mf
+from masking_fast import planes
 
 
 def inside_poison(tensor, shape, index):
@@ -104,3 +105,15 @@ def test_rows_more_than_two_billion_elements_apart(backend, draw, soft):
         pytest.skip(f"cannot reserve the address space: {error}")
     spread = torch.frombuffer(untouched, dtype=torch.bfloat16).as_strided((5, 40), (stride, 1))
     check(mf.masking_loss, problem | {"logits": spread.copy_(problem["logits"])})
+
+
+@pytest.mark.parametrize(("classes", "pixels"), [(13, (9, 15)), (140, (5, 7))])
+def test_planes_of_logits_give_the_bits_of_their_rows(backend, draw, monkeypatch, dtype, classes, pixels):
+    monkeypatch.setattr(planes, "LEAST_SIZE", 0)
+    problem = draw(mf.Mask.tridiagonal(classes), 2 * math.prod(pixels), dtype=dtype, reduction="none")
+    logits = problem["logits"].view(2, *pixels, classes).movedim(-1, 1).contiguous()
+    as_planes = problem | {"logits": logits, "target": problem["target"].view(2, *pixels)}
+    actual, expected = evaluate(mf.masking_loss, as_planes), evaluate(mf.masking_loss, problem)
+    assert_same_bits(actual["value"].flatten(), expected["value"])
+    assert_same_bits(actual["logits"].movedim(1, -1).flatten(0, -2), expected["logits"])
+    assert actual["logits"].is_contiguous() or backend.name == "reference"

@@ -91,3 +91,6 @@ class Kernels(Protocol):
         COUNT leaves in `scratch` each row's votes, and then `[3, sweep.parts]` sums over the rows, for MIX.
         Both run in one launch only where there is one part.
         """
+
+    def transpose(self, batch: Tensor, out: Tensor) -> None:
+        """From `[count, height, width]` to `[count, width, height]`. Both are contiguous."""

@@ -125,6 +125,10 @@ class Passes:
             for stages in _TOGETHER if sweep.parts == 1 else _IN_TURN:
                 self.kernels.update(state, layout, evidence, sweep, scratch, stages)
 
+    def transpose(self, batch: Tensor, out: Tensor) -> None:
+        with torch.cuda.device_of(out):
+            self.kernels.transpose(batch, out)
+
     def _forward(self, call: Elbo, size: Sequence[int], state: rule.State | None) -> tuple[Tensor, Tensor]:
         call, shape = _in_one_piece(call), _shape(call)
         logits, leak, fixed_leak = call.logits, call.leak if state is None else state.leak, 0.0
@@ -172,7 +176,9 @@ class Passes:
     def _plan_backward(
         self, shape: plans.Shape, device: torch.device, itemsize: int, ordered: bool
     ) -> plans.BackwardPlan:
-        return plans.backward(shape, self._entry(shape, device, itemsize).backward, self.kernels.GRAIN, ordered)
+        return plans.backward(
+            shape, self._entry(shape, device, itemsize).backward, self.kernels.GRAIN, ordered
+        )
 
 
 def _as_elbo(call: Product) -> Elbo:

@@ -164,7 +164,9 @@ def sweep(
     A lane has one cell of such a row while there are threads to spare, and then as many as it can hold.
     """
     spare = BUSY_THREADS if threads == SWEEP_THREADS else threads
-    held = _within(_cover(_power_of_two(_cover(nnz, classes)) * classes * (draws or 1), spare), 1, grain.cells)
+    held = _within(
+        _cover(_power_of_two(_cover(nnz, classes)) * classes * (draws or 1), spare), 1, grain.cells
+    )
     lanes = _power_of_two(max(_cover(nnz, classes * held), widest_row // 64))
     lanes = _within(lanes, 1 if held > 1 else 2, SWEEP_THREADS)
     height = threads // lanes if draws is None else min(threads // lanes, _power_of_two(classes))

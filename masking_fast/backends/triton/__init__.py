@@ -10,6 +10,7 @@ from masking_fast.backends.gpu.plans import WARP, Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
 from masking_fast.backends.triton import dense, hard, language, learning, support
 from masking_fast.backends.triton.sigmoid import tempered_sigmoid
+from masking_fast.backends.triton.transpose import transpose_tiles
 from masking_fast.layout import Layout
 
 GRAIN = Grain(rows=1, cells=1, blocks=8192)
@@ -63,7 +64,9 @@ def hard_backward(work: Backward, tabled: bool = False) -> None:
         (logits.data_ptr() - gradient.data_ptr()) % 16
         or (logits.stride(0) - gradient.stride(0)) * logits.itemsize % 16
     )
-    hard.backward[grid.blocks, grid.splits](**_backward(work), stretch=grid.stretch, CONGRUENT=congruent and not tabled, TABLED=tabled)
+    hard.backward[grid.blocks, grid.splits](
+        **_backward(work), stretch=grid.stretch, CONGRUENT=congruent and not tabled, TABLED=tabled
+    )
 
 
 def dense_backward(work: Backward) -> None:
@@ -107,6 +110,13 @@ def update(
         HEIGHT=sweep.height,
         num_warps=sweep.lanes * sweep.height // WARP,
     )
+
+
+def transpose(batch: Tensor, out: Tensor) -> None:
+    count, height, width = batch.shape
+    rows, columns = (32, 128) if width > height else (128, 32)
+    tiles = count * -(-height // rows) * -(-width // columns)
+    transpose_tiles[tiles, 1](batch, out, height, width, rows, columns, num_warps=8)
 
 
 def _theta_gradient(

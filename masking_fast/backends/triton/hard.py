@@ -151,7 +151,9 @@ def backward(
     size = tl.maximum(tl.minimum(stretch, classes - low), 0)
     unit, leak = sign / tl.load(saved), maths.leak_terms(tl.load(saved + 1), classes)
     for top in range(block * HEIGHT, rows, tl.num_programs(0) * HEIGHT):
-        row = rows - 1 - top - tl.arange(0, HEIGHT).to(tl.int64)  # the forward pass left the last in the cache
+        row = (
+            rows - 1 - top - tl.arange(0, HEIGHT).to(tl.int64)
+        )  # the forward pass left the last in the cache
         inside, z = row >= 0, logits + row * logits_stride
         label, live, mass = read_labels(labels, weight, (ignores, ignore_index), row, inside, classes)
         begin, end = tl.load(column_start + label), tl.load(column_start + label + 1)

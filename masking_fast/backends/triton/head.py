@@ -115,7 +115,9 @@ def tabulate(
         scales, scale = tl.exp2(shifts - raised), tl.exp2(shift - raised)
         shift, total = raised, total * scale + tl.sum(scales * tl.load(parts + 2 * part + 1, present, 0.0))
         if means is not None:
-            mean = mean * scale + tl.sum(scales[:, None] * _rows(part_means, part, present, WIDTH), 0)[None, :]
+            mean = (
+                mean * scale + tl.sum(scales[:, None] * _rows(part_means, part, present, WIDTH), 0)[None, :]
+            )
     table += row * pitch
     tl.store(table, shift / LOG2_E)
     tl.store(table + 1, total)
@@ -127,7 +129,9 @@ def tabulate(
         place = first + tl.arange(0, FEW)
         source = tl.load(listed + place, place < count, 0)
         z = tl.sum(_rows(weight, source, place < count, WIDTH).to(tl.float32) * x, 1)
-        tl.store(table + SOURCES_AT + place, z + _bias(bias, source, place < count), place < pitch - SOURCES_AT)
+        tl.store(
+            table + SOURCES_AT + place, z + _bias(bias, source, place < count), place < pitch - SOURCES_AT
+        )
 
 
 @triton.jit(do_not_specialize=["pitch", "classes", "nnz", "ignores", "ignore_index"])
@@ -165,8 +169,12 @@ def features_gradient(
         tl.store(keys + row * (pitch - SOURCES_AT) + place, source, place < pitch - SOURCES_AT)
         if out is not None:
             softmax = tl.exp2(tl.load(table + SOURCES_AT + place, present, 0.0) * LOG2_E - log_sum)
-            rest = tl.where(present, tl.load(slopes + SOURCES_AT + place, present, 0.0) - multiple * softmax, 0.0)
-            gradient += tl.sum(rest[:, None] * _rows(weight, source, present, WIDTH).to(tl.float32), 0)[None, :]
+            rest = tl.where(
+                present, tl.load(slopes + SOURCES_AT + place, present, 0.0) - multiple * softmax, 0.0
+            )
+            gradient += tl.sum(rest[:, None] * _rows(weight, source, present, WIDTH).to(tl.float32), 0)[
+                None, :
+            ]
     if out is not None:
         write(out + own, gradient, inside)
 
@@ -222,7 +230,9 @@ def weight_gradient(
         origin = tl.load(order + pair, present, 0)
         owner = origin // (pitch - SOURCES_AT)
         place = origin + (owner + 1) * SOURCES_AT
-        exponent = tl.load(table + place, present, 0.0) * LOG2_E - tl.load(factors + rows + owner, present, 0.0)
+        exponent = tl.load(table + place, present, 0.0) * LOG2_E - tl.load(
+            factors + rows + owner, present, 0.0
+        )
         given = (tl.load(factors + owner, present, 0.0) * boost) * tl.exp2(exponent)
         due = tl.load(slopes + place, present, 0.0) * boost
         hit = column[:, None] == tl.load(keys + pair, present, -1)[None, :]

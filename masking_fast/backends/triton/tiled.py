@@ -62,7 +62,7 @@ def saved_size(call: Head) -> int:
 
 
 def head_forward(call: Head) -> tuple[Tensor, Tensor]:
-    """`saved` holds each row's mean of the head where the features take a gradient, the table, and the loss's."""
+    """`saved` holds the rows' means of the head if the features take a gradient, the table and the loss's."""
     operands = features, weight, _ = _operands(call)
     (rows, width), averages = features.shape, call.foreseen()[0]
     grid, settings = _tilings(call)[0].cut(rows, len(weight))
@@ -71,7 +71,9 @@ def head_forward(call: Head) -> tuple[Tensor, Tensor]:
     table, means = empty(rows, _pitch(call)), empty(rows * width * averages)
     with torch.cuda.device_of(features):
         head.sums[grid](*operands, *parts, rows, len(weight), WIDTH=width, **settings)
-        head.tabulate[rows, 1](*operands, *parts, table, means if averages else None, grid[1], **_by_row(call))
+        head.tabulate[rows, 1](
+            *operands, *parts, table, means if averages else None, grid[1], **_by_row(call)
+        )
     result, saved = _LOSS.elbo_forward(call.rows(table, slice(None)))
     return result, torch.cat([means, table.view(-1), saved])
 
@@ -84,13 +86,27 @@ def head_backward(call: Head, saved: Tensor, upstream: Tensor, wanted: Sequence[
     slopes, *others = _LOSS.elbo_backward(loss, saved, upstream, [any(wanted[:3]), *wanted[3:]])
     in_features, in_head = torch.empty_like(features) if wanted[0] else None, [None, None]
     if slopes is not None:
-        factors, keys = table.new_empty(2, rows), table.new_empty(len(table) - rows * _SOURCES_AT, dtype=torch.int32)
+        factors, keys = (
+            table.new_empty(2, rows),
+            table.new_empty(len(table) - rows * _SOURCES_AT, dtype=torch.int32),
+        )
         with torch.cuda.device_of(features):
             head.features_gradient[rows, 1](
-                weight, table, slopes, means if wanted[0] else None, in_features, factors, keys, **_by_row(call)
+                weight,
+                table,
+                slopes,
+                means if wanted[0] else None,
+                in_features,
+                factors,
+                keys,
+                **_by_row(call),
             )
             if any(wanted[1:3]):
-                return [in_features, *_head_gradients(call, table, slopes, factors, keys, wanted[1:3]), *others]
+                return [
+                    in_features,
+                    *_head_gradients(call, table, slopes, factors, keys, wanted[1:3]),
+                    *others,
+                ]
     return [in_features, *in_head, *others]
 
 

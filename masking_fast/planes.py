@@ -1,0 +1,44 @@
+"""`[B, C, ...]` logits, as a segmentation model gives them, turned into the rows that kernels take.
+
+Torch's own copy reads them a class at a time, and would take longer than the loss. So would turning the
+gradient back, which a convolution does first.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from masking_fast import dispatch
+from masking_fast.backends import KERNELS
+
+LEAST_SIDE, LEAST_SIZE = 12, 2**16  # below either, torch's copy is as quick
+
+
+def classes_last(tensor: Any) -> Any:
+    """The same values and shape, with each pixel's classes side by side where a kernel is quicker at that."""
+    if type(tensor) is not Tensor or tensor.dim() < 3 or torch.compiler.is_compiling():
+        return tensor
+    batch, classes, *pixels = tensor.shape
+    large = tensor.numel() >= LEAST_SIZE and min(classes, math.prod(pixels)) >= LEAST_SIDE
+    if large and (backend := _backend(tensor)):
+        return _Transposed.apply(tensor.flatten(2), backend).view(batch, *pixels, classes).movedim(-1, 1)
+    return tensor
+
+
+def _backend(tensor: Tensor) -> str | None:
+    usual = tensor.layout == torch.strided and tensor.is_floating_point() and tensor.is_contiguous()
+    return dispatch.eager_backend(tensor) if usual else None
+
+
+class _Transposed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor, backend: str) -> Tensor:
+        ctx.backend, out = backend, KERNELS[backend].empty_like(matrices.mT)
+        KERNELS[backend].transpose(matrices, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _Transposed.apply(upstream, ctx.backend) if _backend(upstream) else upstream.mT, None
