@@ -100,4 +100,4 @@ def _elsewhere(device: torch.device) -> str:
 # torch.compile runs these and keeps their answers. This is torch.compiler.assume_constant_result,
 # which would import the compiler into every program.
 for _function in (obstacle, preferences, widest_tiled):
-    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]

@@ -75,7 +75,9 @@ def sums(
 
 
 @triton.jit
-def _sources(labels: tl.tensor, ignored: tl.tuple, packed: tl.tensor, classes: tl.tensor, nnz: tl.tensor):
+def _sources(
+    labels: tl.tensor, ignored: tl.tuple, packed: tl.tensor, classes: tl.tensor, nnz: tl.tensor
+) -> tl.tuple:
     """Of this block's row: where they are listed, and how many there are."""
     _, column_start, _, _, source_at, _ = index_of(packed, classes, nnz)
     row = tl.program_id(0) + tl.arange(0, 1)
