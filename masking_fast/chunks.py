@@ -10,6 +10,7 @@ LEAST_ROWS = 96
 ROWS_PER_CELL = 8  # of the mean row of a support, since a loss pays O(nnz) for each chunk
 # For the CPU and for a card: the logits that hide a chunk's overhead, and the rows that fill a product.
 LEAST_LOGITS, AMPLE_ROWS = (2**21, 2**26), (512, 4096)
+LEAST_FOLDED = 8192  # classes; shorter rows are quicker unfolded
 _IN_CACHE = 2**19
 
 
@@ -110,7 +111,7 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`scores.topk(k, 1)`. Fold a row into a table: they lie in the k columns with the largest maxima."""
     rows, classes = scores.shape
     width = math.isqrt(classes * k)
-    if width < 4 * k:
+    if width < 4 * k or classes < LEAST_FOLDED:
         return scores.topk(k, 1)
     end = classes // width * width
     best = scores[:, :end].unflatten(1, (-1, width)).amax(1).topk(k, 1, sorted=False).indices

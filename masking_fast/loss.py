@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from masking_fast import checks, fusion, planes, value_checks
-from masking_fast.backends import reference
 from masking_fast.backends.jobs import Elbo
 from masking_fast.backends.rule import State
 from masking_fast.estimator import Estimator
 from masking_fast.layout import lasting
 from masking_fast.mask import Mask
+from masking_fast.posterior import Joint
 from masking_fast.transition import Transition
 
 
@@ -95,10 +95,10 @@ class Criterion(Estimator):
         """From the logits of some of the target's rows, scores whose softmax is the posterior."""
         if target.is_floating_point():
             raise ValueError(f"target must hold class numbers for a posterior, got {target.dtype}")
-        layout, (theta, leak) = self._support.layout(target.device), self._read(target.device)
+        layout, odds, leak = self._support.layout(target.device), self.odds, self.leak
         label = value_checks.labels(target, layout.classes, self.ignore_index)
-        model = reference.log_transition(theta, layout), leak, layout, self.ignore_index
-        return lambda logits, rows: reference.joint(logits, label[rows], *model)
+        joint = Joint(odds.to(target.device), leak.to(target.device), layout, self.ignore_index)
+        return lambda logits, rows: joint(logits, label[rows])
 
     def _settings(self) -> tuple[float, int, float, int]:
         """Checked at each use, since they may be set at any time."""

@@ -202,7 +202,7 @@ def test_a_cast_reaches_the_head_and_spares_the_transition_and_a_state_dict_hold
 
 
 @pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize(("classes", "k"), [(13, 13), (1000, 3)])
+@pytest.mark.parametrize(("classes", "k"), [(13, 13), (9000, 3)])
 def test_top_k_predictions_and_posteriors(classes, k):
     fused, linear, criterion = heads.twins(mf.Mask.tridiagonal(classes))
     features, target = torch.randn(2, 5, 5), torch.tensor([[0, 3, -100, 12, 5]] * 2)
@@ -215,7 +215,11 @@ def test_top_k_predictions_and_posteriors(classes, k):
     assert linear.weight.data_ptr() != fused.linear.weight.data_ptr()
 
 
-@given(classes=st.integers(1, 1500), k=st.integers(1, 5), levels=st.sampled_from([3, 10**6]))
+@given(
+    classes=st.integers(chunks.LEAST_FOLDED - 100, 10_000),
+    k=st.integers(1, 5),
+    levels=st.sampled_from([3, 10**6]),
+)
 def test_top_k_by_runs_is_exact_even_with_ties(classes, k, levels):
     scores = torch.randint(levels, (3, classes), generator=torch.Generator().manual_seed(classes)).float()
     values, places = chunks.top_k(scores, k := min(k, classes))

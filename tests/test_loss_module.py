@@ -105,6 +105,20 @@ def test_the_structure_term_takes_its_tempering_from_the_widest_row_of_the_mask(
     torch.testing.assert_close(criterion(*BATCH), expected)
 
 
+@pytest.mark.parametrize("rows", [0, 4, 6, 30])
+def test_the_posterior_of_repeated_ignored_and_impossible_labels(rows):
+    transition = true_transition(mf.Mask.tridiagonal(6)).float()
+    criterion = mf.MaskingLoss(mf.Mask.tridiagonal(6), transition=transition, learn=False, ignore_index=2)
+    logits = torch.randn(30, 6, generator=torch.Generator().manual_seed(0))
+    target = torch.tensor([5, 5, 2, 0, 1, 3] * 5)
+    logits[3, :2] = -torch.inf
+    columns = transition.T[target]
+    columns[3] = columns[target == 2] = 1
+    joint = logits.softmax(1) * columns
+    actual = criterion.posterior(logits[:rows], target[:rows])
+    torch.testing.assert_close(actual, (joint / joint.sum(1, keepdim=True))[:rows])
+
+
 def test_the_posterior_is_bayes_rule(trained):
     logits, target = BATCH
     joint = logits.softmax(1) * learned(trained).T[target]

@@ -78,19 +78,6 @@ def head(call: Head) -> Tensor:
     return elbo(call.unfused())
 
 
-def joint(
-    logits: Tensor, target: Tensor, log_s: Tensor, leak: Tensor, layout: Layout, ignore_index: int
-) -> Tensor:
-    """ln P(j | y) softmax(z)[y], whose softmax is P(y | x, j). Ignored or impossible labels say nothing."""
-    log_p, live = widen(logits).log_softmax(1), target != ignore_index
-    source, log_column = _columns(target.where(live, 0), log_s.to(log_p.dtype), layout)
-    floor = leak.to(log_p.dtype) / layout.classes
-    log_emits = ((1 - leak) * log_column.exp() + floor).log()
-    says = (live & ((floor > 0) | (log_p.gather(1, source) + log_emits > -math.inf).any(1)))[:, None]
-    elsewhere = floor.log().where(says, 0).expand_as(log_p)
-    return log_p + elsewhere.scatter_reduce(1, source, log_emits.where(says, 0), "amax")
-
-
 def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
