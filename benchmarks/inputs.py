@@ -12,6 +12,7 @@ MASKS = {
     "tridiagonal": mf.Mask.tridiagonal,
     "block": lambda classes: mf.Mask.block(classes, 5),
     "groups": lambda classes: mf.Mask.from_groups(torch.randperm(classes) // 20),
+    "long-tail": lambda classes: mf.Mask.block(classes, 20),
     "full": mf.Mask.full,
     "column": lambda classes: mf.Mask.column(classes, [3, 5]),
 }
@@ -38,6 +39,8 @@ class Inputs:
         logits = logits.normal_(std=2)[:, : shape[1]]
         if case.op == "soft":
             target = torch.randn(shape, device=device).softmax(1)
+        elif case.mask == "long-tail":  # Zipf's law, with the commonest classes first
+            target = (case.classes ** torch.rand(case.batch)).long() - 1
         else:
             # The labels of random cells, as noise gives them: on a column mask most have C sources.
             target = mask.indices()[1][torch.randint(mask.nnz, (case.batch,))].view(logits[:, 0].shape)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from masking_fast import learners, operators, value_checks
-from masking_fast.backends import GPU_NAMES, KERNELS, choose, reference, replay, rule
+from masking_fast.backends import GPU_NAMES, KERNEL_DTYPES, KERNELS, choose, reference, replay, rule
 from masking_fast.backends.head import Chunked, is_tiled
 from masking_fast.backends.jobs import CHANGED_BY_HOOKS, JOBS, Call, Elbo, Gradients, Head, Product
 from masking_fast.layout import Layout
@@ -50,9 +50,14 @@ def takes_snapshot(logits: Tensor, target: Tensor, weight: Tensor | None) -> boo
 
 def eager_backend(tensor: Tensor) -> str | None:
     """The kernels that may be handed this tensor's memory here and now, if any."""
-    if _obstacle(None) or _intercepted([tensor]) or not _in_memory(tensor):
+    if not is_plain(tensor) or tensor.dtype not in KERNEL_DTYPES:
         return None
     return None if (backend := choose(tensor)) == "reference" else backend
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has memory, and nothing is tracing or transforming what is done with it."""
+    return _obstacle(None) is None and not _intercepted([tensor]) and _in_memory(tensor)
 
 
 def tiles(call: Head) -> bool:

@@ -66,7 +66,7 @@ def linear_masking_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """`masking_loss` of `F.linear(features, head_weight, head_bias)`, a chunk of the logits at a time.
+    """`masking_loss` of `F.linear(features, head_weight, head_bias)`, with no tensor of all the logits.
 
     `features` is `[..., D]`, and `target` is class numbers of shape `[...]` or soft targets `[..., C]`.
     """

@@ -22,14 +22,10 @@ def classes_last(tensor: Any) -> Any:
         return tensor
     batch, classes, *pixels = tensor.shape
     large = tensor.numel() >= LEAST_SIZE and min(classes, math.prod(pixels)) >= LEAST_SIDE
-    if large and (backend := _backend(tensor)):
+    dense = tensor.layout == torch.strided and tensor.is_contiguous()
+    if large and dense and (backend := dispatch.eager_backend(tensor)):
         return _Transposed.apply(tensor.flatten(2), backend).view(batch, *pixels, classes).movedim(-1, 1)
     return tensor
-
-
-def _backend(tensor: Tensor) -> str | None:
-    usual = tensor.layout == torch.strided and tensor.is_floating_point() and tensor.is_contiguous()
-    return dispatch.eager_backend(tensor) if usual else None
 
 
 class _Transposed(torch.autograd.Function):
@@ -41,4 +37,5 @@ class _Transposed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _Transposed.apply(upstream, ctx.backend) if _backend(upstream) else upstream.mT, None
+        usable = dispatch.is_plain(upstream) and upstream.is_contiguous()
+        return _Transposed.apply(upstream, ctx.backend) if usable else upstream.mT, None

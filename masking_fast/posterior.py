@@ -8,7 +8,7 @@ from masking_fast.layout import Layout
 
 
 class Joint:
-    """From logits and labels, scores whose softmax is P(y | x, j). Ignored or impossible labels say nothing."""
+    """From logits, scores whose softmax is P(y | x, j). Ignored or impossible labels say nothing."""
 
     def __init__(self, odds: Tensor, leak: Tensor, layout: Layout, ignore_index: int) -> None:
         self.classes, self.ignore_index, cells = layout.classes, ignore_index, layout.cells()

@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
 TESTED = [f"tests/gpu/test_{name}.py" for name in ("on_a_card", "head_on_a_card", "cuda_kernels")]
 TESTED += ["tests/conformance"]
-SANITIZED = ["tests/conformance/test_gpu_plans.py", "tests/conformance/test_features.py"]
+SANITIZED = [f"tests/conformance/test_{name}.py" for name in ("gpu_plans", "layouts", "fused_head")]
+QUICK = "(gpu_plans and not each_tile) or planes or tiled_head"  # each tile would take minutes to compile
 REHEARSED = "test_rows_split_over_blocks and mean and float32"
 # The stages of a phase run side by side, and must end by this share of the time. Timings run alone.
 PHASES = [
@@ -55,8 +56,7 @@ class Plan:
         if stage in ("memcheck", "racecheck"):
             # With a buffer to each tensor, a stray access cannot land in the allocator's spare room.
             tool = [] if self.rehearse else ["compute-sanitizer", f"--tool={stage}", "--error-exitcode=1"]
-            tests = SANITIZED if stage == "memcheck" else SANITIZED[:1]
-            return [*tool, *PYTEST, *tests, *only], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            return [*tool, *PYTEST, *SANITIZED, "-k", QUICK, *only], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         return self.job(stage), {}
 
     def run(self, stage, deadline):

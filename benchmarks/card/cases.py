@@ -33,6 +33,7 @@ FULL = [
     head(4096, 300_000, 48, "bfloat16"),
     head(8192, 100_000, 128, "bfloat16"),
     head(8192, 100_000, 128, "bfloat16", op="head-none"),
+    head(6000, 77_780, 96, "bfloat16", mask="long-tail"),
     head(8192, 100_000, 256, "bfloat16"),
     head(4096, 100_000, 512, "bfloat16"),
     head(4096, 300_000, 48),
@@ -44,6 +45,7 @@ FULL = [
     Case(16_384, 10_000, "bfloat16", mask="column"),
     *(Case(8192, 1000, "bfloat16", op=op) for op in OTHER_OPS),
     Case(1024, 128_256, "bfloat16", op="smoothing"),
+    Case(64, 128_256, "bfloat16", op="smoothing"),
     Case(256, 1000, "bfloat16", op="soft"),
     Case(4096, 50_257, "float16", op="sliced"),
     Case(2**22, 19, "bfloat16", op="pixels"),
@@ -58,8 +60,10 @@ REHEARSAL = [
 
 
 def contestants(case, backends, *, compiles=True):
-    if case.width:
-        return [OURS, *backends, MODULE, UNFUSED, CROSS_ENTROPY, *[COMPILED_CROSS_ENTROPY] * compiles]
+    has_liger = find_spec("liger_kernel") is not None
+    if case.width:  # Liger cuts a narrow head into chunks of a row or two, and takes seconds.
+        others = [COMPILED_CROSS_ENTROPY] * compiles + [LIGER] * (has_liger and case.width >= 512)
+        return [OURS, MODULE, UNFUSED, CROSS_ENTROPY, *others]
     hard = case.op == "loss"
     takes_part = {
         OURS: True,
@@ -70,7 +74,7 @@ def contestants(case, backends, *, compiles=True):
         COMPILED: compiles,
         CROSS_ENTROPY: case.op in LOSSES,
         COMPILED_CROSS_ENTROPY: compiles and hard and case.logits >= LARGE,
-        LIGER: case.op in ("loss", "smoothing") and find_spec("liger_kernel") is not None,
+        LIGER: case.op in ("loss", "smoothing") and has_liger,
         DENSE: hard and case.classes <= 4096,
     }
     return [name for name, included in takes_part.items() if included]

@@ -13,7 +13,15 @@ from benchmarks.cases import (
     UNFUSED,
     Case,
 )
-from benchmarks.report import CASE_COLUMNS, describe, head_memory_table, speed_table, table, verdict_line
+from benchmarks.report import (
+    CASE_COLUMNS,
+    by_kind,
+    describe,
+    head_memory_table,
+    speed_table,
+    table,
+    verdict_line,
+)
 from benchmarks.results import Row
 from benchmarks.targets import Verdict, against_unfused, bounded, inverse, ratios
 
@@ -27,11 +35,12 @@ PEERS = (
     COMPILED_CROSS_ENTROPY,
     LIGER,
     DENSE,
-    UNFUSED,
 )
+HEAD_PEERS = MODULE, UNFUSED, CROSS_ENTROPY, COMPILED_CROSS_ENTROPY, LIGER
 LEGEND = """\
-Forward and backward; medians. "ours" is the back end that the table picks. Each ratio is that contestant's \
-time over ours, so above 1 ours is faster. "eager" and "compiled" are the same maths in PyTorch."""
+Forward and backward, with autograd on the calling thread; medians. "ours" is the default back end.
+Each ratio is that contestant's time over ours, so above 1 ours is faster. "eager" and "compiled" are the same
+maths in PyTorch, and "dense" is `softmax(z) @ T`."""
 BANDWIDTH_LEGEND = "Two reads of the logits and one write, beside a copy of them in the same run."
 
 
@@ -79,7 +88,7 @@ def bandwidth_table(rows):
         return [*describe(row.case), *(f"{rate:,.0f}" for rate in rates), f"{share_of_copy(row):.0%}"]
 
     header = [*CASE_COLUMNS, "ours, GB/s", "copy, GB/s", "share"]
-    return table(header, [cells(row) for row in rows if row.case.op == "loss"])
+    return table(header, [cells(row) for row in rows if row.case.op == "loss" and row.case.logits >= LARGE])
 
 
 def markdown(folder):
@@ -88,12 +97,14 @@ def markdown(folder):
     skipped = [f"- {facts['case']}: {facts['reason']}" for facts in record.read(folder, "skipped")]
     eager, replayed, memory = rows(folder, "speed"), rows(folder, "speed", True), rows(folder, "memory")
     verdicts = judge(eager, replayed) if "capability" in machine else judge([], [])  # A rehearsal meets none.
+    losses, heads = by_kind(eager)
     parts = [
         "# Results on a card",
         ", ".join(f"{key}: {value}" for key, value in machine.items()),
         table(["stage", "outcome", "seconds"], stages),
-        *["## Speed", LEGEND, speed_table(eager, PEERS)],
-        *["## Under graph replay", speed_table(replayed, PEERS)],
+        *["## Speed", LEGEND, speed_table(losses, PEERS)],
+        *["## Under graph replay", speed_table(replayed, [*PEERS[:6], DENSE])],
+        *["## The fused head", speed_table(heads, HEAD_PEERS)],
         *["## Bandwidth", BANDWIDTH_LEGEND, bandwidth_table(eager)],
         *(["## Peak memory of a head, MiB", head_memory_table(memory)] if memory else []),
         *(["## Not timed", "\n".join(skipped)] if skipped else []),

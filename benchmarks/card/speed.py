@@ -32,6 +32,10 @@ def build(name, case, inputs):
     if name == cases.COMPILED_CROSS_ENTROPY and not case.width:
         compiled = torch.compile(lambda *pair: F.cross_entropy(*pair), fullgraph=True, dynamic=False)
         return contestants.training_step(compiled, logits, target)
+    if name == cases.LIGER and case.width:
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as fused
+
+        return contestants.training_step(fused, logits, inputs.head[0], target, inputs.head[1])
     if name == cases.LIGER:
         from liger_kernel.transformers.functional import liger_cross_entropy
 

@@ -2,7 +2,7 @@
 //
 // Each lane reads a cell's index and its s once for all the rows, has their logits in flight together, and
 // makes one atomic sum for them. It needs a shared theta, and every likelihood to be at least kLinearLimit,
-// which any leak sees to. Otherwise the group takes the rows one at a time, in log space where need be.
+// which a usual leak sees to. Otherwise the group takes the rows one at a time, in log space where need be.
 #pragma once
 
 #include "dense.h"

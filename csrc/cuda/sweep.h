@@ -73,8 +73,7 @@ struct Sweeper {
 
   MF_DEVICE Sweeper(const Support& support, const Sweep& sweep, int64_t draws)
       : support(support), sweep(sweep), on_draw(sweep.lanes * sweep.height) {
-    int64_t index = int64_t(blockIdx.x) * sweep.stack + on_draw.index;
-    draw = {index < draws ? index : 0, index < draws};
+    draw = row_at(int64_t(blockIdx.x) * sweep.stack + on_draw.index, draws);
   }
 
   template <class Body>

@@ -38,7 +38,7 @@ if _cpu_obstacle:
         f"masking-fast runs on its slower reference back end on the CPU: {_cpu_obstacle}", stacklevel=2
     )
 
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Choice(threading.local):
@@ -79,7 +79,7 @@ def choose(tensor: Tensor, obstacle: str | None = None, best: str | None = None)
     forced = _choice.forced
     if forced == "reference":
         return forced
-    if tensor.dtype not in _KERNEL_DTYPES:
+    if tensor.dtype not in KERNEL_DTYPES:
         obstacle = f"the input is {tensor.dtype}, and kernels take float32, bfloat16 and float16"
     if obstacle is None:
         if forced is None and tensor.is_cuda:

@@ -16,16 +16,19 @@ from masking_fast.backends import jobs, reference, rule
 from masking_fast.backends.gpu.readiness import widest_tiled
 from masking_fast.backends.jobs import REDUCTIONS, Gradients, Head
 
-MOST_TILED_SOURCES = 256  # of any label
+MOST_TILED_SOURCES = 32  # of any label: one block puts right all those of a common class
+TILED_BYTES_PER_LOGIT = 1
 _ALIGNMENT = 64  # of each part of `saved`, which products write to
 _FLOAT16_ROOM = 2.0**15
 
 
 def is_tiled(call: Head) -> bool:
     """Whether Triton's kernels take this head whole, as triton/head.py describes, and not in chunks."""
-    narrow = call.features.shape[1] <= widest_tiled(call.features.device, call.features.element_size())
-    hard = call.target.dim() == 1 and call.smoothing == 0
-    return narrow and hard and call.layout.widest_column <= MOST_TILED_SOURCES
+    features, sources = call.features, call.layout.widest_column
+    width, hard = features.shape[1], call.target.dim() == 1 and call.smoothing == 0
+    small = 33 * sources + 12 * width <= TILED_BYTES_PER_LOGIT * call.layout.classes  # what a row keeps
+    narrow = width <= widest_tiled(features.device, features.element_size())
+    return hard and small and narrow and sources <= MOST_TILED_SOURCES
 
 
 def products_of(kernels: Any) -> chunks.Products:

@@ -1,6 +1,7 @@
 """The fused head gives what `F.linear` and then the loss give in float64."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from kit.problems import LOSS_FEATURES, in_float64
 from kit.training import assert_learned_the_same
 
 import masking_fast as mf
+from masking_fast.backends.head import is_tiled
 
 MASK = mf.Mask.tridiagonal(13)
 
@@ -67,6 +69,30 @@ def test_a_frozen_operand(draw, frozen, dtype):
     everything = evaluate(mf.linear_masking_loss, problem)
     found = evaluate(partial(mf.linear_masking_loss, **{frozen: problem.pop(frozen)}), problem)
     torch.testing.assert_close(found, {name: x for name, x in everything.items() if name != frozen})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_so_do_those_of_rows_whose_sources_share_the_probability(draw, dtype):
+    problem = draw(mf.Mask.block(8, 4), 8, 8, dtype=dtype, reduction="none", structure_weight=0.0)
+    family = torch.arange(8, device=problem["target"].device) // 4
+    features = (7 * (family[:, None] == family)).to(dtype) + problem["features"]
+    changes = {"features": features, "head_weight": torch.eye(8).to(features), "target": 4 * family}
+    check(problem | changes | {"transition_logits": torch.zeros_like(problem["transition_logits"])})
+
+
+@pytest.mark.parametrize(
+    ("mask", "width", "tiled"),
+    [
+        (mf.Mask.block(2000, 5), 128, True),
+        (mf.Mask.block(1000, 5), 128, False),
+        (mf.Mask.block(9000, 50), 16, False),
+        (mf.Mask.block(9000, 5), 272, False),
+    ],
+)
+def test_a_head_is_tiled_only_where_that_keeps_little_for_each_row(mask, width, tiled):
+    call = SimpleNamespace(features=torch.empty(1, width).half(), target=torch.empty(1), smoothing=0)
+    call.layout = mask.layout()
+    assert is_tiled(call) == tiled
 
 
 def test_a_sixteen_bit_head_compiles(draw):

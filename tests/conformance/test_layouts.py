@@ -117,3 +117,10 @@ def test_planes_of_logits_give_the_bits_of_their_rows(backend, draw, monkeypatch
     assert_same_bits(actual["value"].flatten(), expected["value"])
     assert_same_bits(actual["logits"].movedim(1, -1).flatten(0, -2), expected["logits"])
     assert actual["logits"].is_contiguous() or backend.name == "reference"
+
+
+def test_planes_of_soft_targets_in_float64(draw, monkeypatch):
+    monkeypatch.setattr(planes, "LEAST_SIZE", 0)
+    problem = draw(mf.Mask.tridiagonal(12), 13, soft=True)
+    as_planes = {name: problem[name].T[None].contiguous() for name in ("logits", "target")}
+    check(mf.masking_loss, problem | as_planes | {"target": as_planes["target"].double()})

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import masking_fast as mf
 from kit import problems
 from masking_fast import chunks
+from masking_fast.backends import head
 
 OPERANDS = ("features", "head_weight", "head_bias")
 
@@ -13,6 +14,7 @@ OPERANDS = ("features", "head_weight", "head_bias")
 def shrink_chunks(monkeypatch, rows=4):
     monkeypatch.setattr(chunks, "most_rows", lambda *_: rows)
     monkeypatch.setattr(chunks, "least_rows", lambda *_: rows)
+    monkeypatch.setattr(head, "TILED_BYTES_PER_LOGIT", 10**6)
 
 
 def draw(mask, batch, width=5, *, bias=True, **options):

@@ -4,8 +4,9 @@ The gradient in the logits is a multiple of the softmax but at the label's sourc
 only its sum of exponentials, the softmax's mean of the head's rows, and its sources' logits. Backward, the
 weight's gradient takes the softmax again, tile by tile, and then puts the sources right.
 
-A `table` has a row for each sample: the shift and the sum of its logits, and then its sources' logits. The
-table of `slopes` has the softmax's multiple first, and the sources' gradients in the same places.
+A `table` has a row for each sample: its largest logit, its sum of exponentials and then its sources' logits,
+padded to the widest column. The table of `slopes` has the softmax's multiple first, and the sources'
+gradients in the same places.
 """
 
 import triton
@@ -52,22 +53,26 @@ def sums(
     HELD: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """For HELD rows and a stretch of classes: a shift to base 2, a sum, and the head's rows so weighted."""
+    """For HELD rows and a stretch of classes: the top logit to base 2, a sum, and a sum of the head's rows.
+
+    The shift is the top rounded up. Being whole, it does not change how a term is rounded to 16 bits.
+    """
     row, split = tl.program_id(0) * HELD + tl.arange(0, HELD), tl.program_id(1)
     x = _rows(features, row, row < rows, WIDTH)
-    shift, total = tl.full((HELD,), LOWEST, tl.float32), tl.zeros((HELD,), tl.float32)
+    top, total = tl.full((HELD,), LOWEST, tl.float32), tl.zeros((HELD,), tl.float32)
     mean = tl.zeros(x.shape, tl.float32)
     for first in range(split * stretch, tl.minimum((split + 1) * stretch, classes), STEP):
         column = first + tl.arange(0, STEP)
         w = _rows(weight, column, column < classes, WIDTH)
         z = dot(x, tl.trans(w), None) * LOG2_E + (_bias(bias, column, column < classes) * LOG2_E)[None, :]
-        raised = tl.maximum(shift, tl.max(z, 1))
+        shift, top = tl.ceil(top), tl.maximum(top, tl.max(z, 1))
+        raised = tl.ceil(top)
         terms, scale = tl.exp2(z - raised[:, None]), tl.exp2(shift - raised)
-        shift, total = raised, total * scale + tl.sum(terms, 1)
+        total = total * scale + tl.sum(terms, 1)
         if part_means is not None:
             mean = dot(narrow(terms, w.dtype), w, mean * scale[:, None])
     part = row.to(tl.int64) * tl.num_programs(1) + split
-    tl.store(parts + 2 * part, shift, row < rows)
+    tl.store(parts + 2 * part, top, row < rows)
     tl.store(parts + 2 * part + 1, total, row < rows)
     if part_means is not None:
         places, inside = _places(part, row < rows, WIDTH)
@@ -109,20 +114,20 @@ def tabulate(
     row = tl.program_id(0).to(tl.int64)
     own, inside = _places(row + tl.arange(0, 1), tl.full((1,), True, tl.int1), WIDTH)
     x = read(features + own, inside, 0.0)
-    shift, total, mean = tl.full((), LOWEST, tl.float32), 0.0, tl.zeros(x.shape, tl.float32)
+    top, total, mean = tl.full((), LOWEST, tl.float32), 0.0, tl.zeros(x.shape, tl.float32)
     for first in range(0, splits, FEW):
         present, part = first + tl.arange(0, FEW) < splits, row * splits + first + tl.arange(0, FEW)
-        shifts = tl.load(parts + 2 * part, present, LOWEST)
-        raised = tl.maximum(shift, tl.max(shifts))
-        scales, scale = tl.exp2(shifts - raised), tl.exp2(shift - raised)
-        shift, total = raised, total * scale + tl.sum(scales * tl.load(parts + 2 * part + 1, present, 0.0))
+        tops = tl.load(parts + 2 * part, present, LOWEST)
+        shift, top = tl.ceil(top), tl.maximum(top, tl.max(tops))
+        scales, scale = tl.exp2(tl.ceil(tops) - tl.ceil(top)), tl.exp2(shift - tl.ceil(top))
+        total = total * scale + tl.sum(scales * tl.load(parts + 2 * part + 1, present, 0.0))
         if means is not None:
             mean = (
                 mean * scale + tl.sum(scales[:, None] * _rows(part_means, part, present, WIDTH), 0)[None, :]
             )
     table += row * pitch
-    tl.store(table, shift / LOG2_E)
-    tl.store(table + 1, total)
+    tl.store(table, top / LOG2_E)
+    tl.store(table + 1, total * tl.exp2(tl.ceil(top) - top))
     if means is not None:
         tl.store(means + own, mean / total, inside)
 
@@ -131,9 +136,9 @@ def tabulate(
         place = first + tl.arange(0, FEW)
         source = tl.load(listed + place, place < count, 0)
         z = tl.sum(_rows(weight, source, place < count, WIDTH).to(tl.float32) * x, 1)
-        tl.store(
-            table + SOURCES_AT + place, z + _bias(bias, source, place < count), place < pitch - SOURCES_AT
-        )
+        z += _bias(bias, source, place < count)
+        z = tl.minimum(z, top / LOG2_E)  # it is rounded otherwise than it was in the sum
+        tl.store(table + SOURCES_AT + place, z, place < pitch - SOURCES_AT)
 
 
 @triton.jit(do_not_specialize=["pitch", "classes", "nnz", "ignores", "ignore_index"])
@@ -158,7 +163,9 @@ def features_gradient(
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     table, slopes = table + row * pitch, slopes + row * pitch
     listed, count = _sources(labels, (ignores, ignore_index), packed, classes, nnz)
-    multiple, log_sum = tl.load(slopes), tl.load(table) * LOG2_E + tl.log2(tl.load(table + 1))
+    multiple, top, total = tl.load(slopes), tl.load(table) * LOG2_E, tl.load(table + 1)
+    shift, log_sum = tl.ceil(top), top + tl.log2(total)
+    total *= tl.exp2(top - shift)
     tl.store(factors + row, multiple)
     tl.store(factors + rows + row, tl.where(count > 0, log_sum, INFINITY))
     own, inside = _places(row + tl.arange(0, 1), tl.full((1,), True, tl.int1), WIDTH)
@@ -170,7 +177,8 @@ def features_gradient(
         source = tl.load(listed + place, present, classes)
         tl.store(keys + row * (pitch - SOURCES_AT) + place, source, place < pitch - SOURCES_AT)
         if out is not None:
-            softmax = tl.exp2(tl.load(table + SOURCES_AT + place, present, 0.0) * LOG2_E - log_sum)
+            term = tl.exp2(tl.load(table + SOURCES_AT + place, present, 0.0) * LOG2_E - shift)
+            softmax = narrow(term, weight.dtype.element_ty).to(tl.float32) / total  # as the mean has it
             rest = tl.where(
                 present, tl.load(slopes + SOURCES_AT + place, present, 0.0) - multiple * softmax, 0.0
             )
@@ -224,10 +232,9 @@ def weight_gradient(
             in_bias += tl.sum(slope, 1)
 
     # What a source was given above is taken back as it was rounded, since its true slope may be far smaller.
-    PAIRS: tl.constexpr = 32
     end = tl.load(starts + tile + 1)
-    for at in tl.range(tl.load(starts + tile) + split * PAIRS, end, splits * PAIRS, num_stages=1):
-        pair = at + tl.arange(0, PAIRS)
+    for at in tl.range(tl.load(starts + tile) + split * STEP, end, splits * STEP, num_stages=1):
+        pair = at + tl.arange(0, STEP)
         present = pair < end
         origin = tl.load(order + pair, present, 0)
         owner = origin // (pitch - SOURCES_AT)
