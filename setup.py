@@ -1,6 +1,7 @@
 """Builds the kernels with ninja. They do not link against torch, so they outlive a torch upgrade.
 
-CXX, CXXFLAGS and LDFLAGS are honoured. The CUDA kernels are built where there is an nvcc:
+CXX, CXXFLAGS and LDFLAGS are honoured, and CXX=none builds nothing. The CUDA kernels are built where there is
+an nvcc:
 
     MASKING_FAST_CUDA=0                 leaves them out
     MASKING_FAST_CUDA_ARCHS="80 90"     their compute capabilities; the highest is also kept as PTX
@@ -67,14 +68,15 @@ CXX = [*(COMPILER or []), *FLAGS, *setting("CXXFLAGS")]
 class Recipe(NamedTuple):
     objects: dict[str, tuple[Path, list[str]]]  # each one's source, and the command that compiles it
     link: list[str]
-    advice: str = ""  # for when it fails
+    advice: str  # for when it fails
 
 
 def cpu_recipe() -> Recipe:
     objects = {"bindings.o": (CSRC / "bindings.cpp", [*CXX, *PYTHON])}
     for name, flags in INSTRUCTION_SETS.items():
         objects[f"{name}.o"] = (CSRC / "cpu" / "kernels.cpp", [*CXX, f"-DMF_ISA={name}", *flags, *OPENMP])
-    return Recipe(objects, LINK)
+    advice = "it needs C++17 and Python's headers. Set CXX=none to install the slower reference alone"
+    return Recipe(objects, LINK, advice)
 
 
 def cuda_recipe() -> Recipe:
@@ -84,7 +86,7 @@ def cuda_recipe() -> Recipe:
     objects["bindings.o"] = (CSRC / "cuda" / "bindings.cpp", [*CXX, *PYTHON])
     # The runtime is linked in and hidden, so that it and torch's, of whatever version, never meet.
     runtime = [*cuda_library_flags(), "-lcudart_static", "-ldl", "-lrt", "-pthread"]
-    advice = "; set MASKING_FAST_CUDA=0 to install without it, and Triton will serve the GPU"
+    advice = "set MASKING_FAST_CUDA=0 to install without it, and Triton will serve the GPU"
     return Recipe(objects, ["-shared", *runtime, "-Wl,--exclude-libs,ALL"], advice)
 
 
@@ -126,7 +128,7 @@ class BuildWithNinja(build_ext):
                 ninja.build(name, "compile", str(source), variables={"compiler": words(command)})
             ninja.build("kernels.so", "link", list(recipe.objects))
         if subprocess.run([shutil.which("ninja", path=BIN_DIR) or "ninja", "-C", folder]).returncode:
-            raise CompileError(f"{ext.name} did not build{recipe.advice}")
+            raise CompileError(f"{ext.name} did not build; {recipe.advice}")
 
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
