@@ -1,4 +1,4 @@
-"""Importing is lazy, the ops need torch and numpy only, and nothing starts CUDA."""
+"""Importing is lazy, the ops need torch and numpy only, and nothing starts CUDA or a second thread pool."""
 
 import json
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 import masking_fast as mf
 
 PROBE = """
-import json, sys
+import json, os, re, sys
 import masking_fast as mf
 after_import = list(sys.modules)
 
@@ -20,7 +20,17 @@ torch.cuda._lazy_init = lambda: cuda_starts.append(True)
 logits = torch.zeros(4, 10, requires_grad=True)
 mf.MaskingLoss(mf.Mask.tridiagonal(10))(logits, torch.arange(4)).backward()
 cuda = bool(cuda_starts) or torch.cuda.is_initialized()
-print(json.dumps({"import": after_import, "step": list(set(sys.modules) - with_torch), "cuda": cuda}))
+found = {"import": after_import, "step": list(set(sys.modules) - with_torch), "cuda": cuda}
+
+if sys.platform == "linux":
+    torch.set_num_threads(2)
+    logits = torch.zeros(256, 1000).exp()
+    before = os.listdir("/proc/self/task")
+    with mf.backend("cpu"):
+        mf.MaskingLoss(mf.Mask.identity(1000))(logits, torch.arange(256))
+    found["new threads"] = list(set(os.listdir("/proc/self/task")) - set(before))
+    found["runtimes"] = list(set(re.findall(r"\\S*/lib[gi]?omp\\S*", open("/proc/self/maps").read())))
+print(json.dumps(found))
 """
 EXTRAS = {"accelerate", "matplotlib", "rich", "safetensors", "sklearn", "timm", "torchvision", "typer"}
 
@@ -40,6 +50,12 @@ def test_an_eager_step_loads_no_extra_and_no_compiler(loaded):
 
 def test_no_cuda_context_is_started(loaded):
     assert not loaded["cuda"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_kernels_run_on_torchs_own_threads(loaded):
+    assert len(loaded["runtimes"]) == 1
+    assert loaded["new threads"] == []
 
 
 def test_every_public_name_resolves():
