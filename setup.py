@@ -113,6 +113,11 @@ if NVCC:
 
 
 class BuildWithNinja(build_ext):
+    def build_extensions(self) -> None:
+        if not NVCC:  # A wheel takes all that an earlier build has left in the folder.
+            Path(self.get_ext_fullpath("masking_fast._cuda")).unlink(missing_ok=True)
+        super().build_extensions()
+
     def build_extension(self, ext: Extension) -> None:
         def words(arguments: list[str]) -> str:
             return ninja_syntax.escape(shlex.join(arguments))

@@ -84,6 +84,7 @@ def test_a_compiler_that_fails_stops_the_install(clone, tmp_path):
     done = install(clone, tmp_path / "site", check=False, CXXFLAGS="--no-such-flag")
     assert done.returncode != 0
     assert "no-such-flag" in done.stdout + done.stderr
+    assert "CXX=none" in done.stdout + done.stderr
     assert not (tmp_path / "site" / "masking_fast").exists()
 
 
@@ -110,6 +111,15 @@ def test_the_cuda_kernels_are_built_where_there_is_an_nvcc_unless_declined(clone
     assert extensions(clone, **broken_nvcc) == ["masking_fast._kernels", "masking_fast._cuda"]
     for change in ({"MASKING_FAST_CUDA": "0"}, {"NVCC": "no-such-compiler"}):
         assert extensions(clone, **broken_nvcc | change) == ["masking_fast._kernels"]
+
+
+def test_cuda_kernels_that_are_declined_are_not_left_from_an_earlier_build(clone, broken_nvcc):
+    def built(**environment):
+        python("setup.py", "build_ext", cwd=clone, **broken_nvcc | environment)
+        return {path.name.partition(".")[0] for path in clone.glob("build/lib*/masking_fast/*.so")}
+
+    assert built(NVCC=broken_nvcc["CXX"]) == {"_kernels", "_cuda"}
+    assert built(MASKING_FAST_CUDA="0") == {"_kernels"}
 
 
 @pytest.mark.parametrize(
