@@ -26,7 +26,7 @@ CLASSES, FLIPS = ["car", "cat", "dog", "truck"], {"cat": "dog", "truck": "car"}
 
 
 def text(page):
-    return PAGES[page].read_text(encoding="utf-8")
+    return PAGES[page].read_text(encoding="utf-8").replace(" \\\n", " ")  # A command is one line.
 
 
 def examples(page, language="python"):
