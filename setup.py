@@ -39,10 +39,11 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS |= {"avx2": [*AVX2, "-DMF_AVX2"], "avx512": [*AVX512, "-DMF_AVX512"]}
 
-if sys.platform == "darwin":  # OpenMP's symbols come from the runtime that torch has loaded
-    OPENMP, LINK = ["-Xpreprocessor", "-fopenmp"], ["-bundle", "-undefined", "dynamic_lookup"]
+# OpenMP's symbols come from the runtime that torch has loaded, which on Linux has the name of GCC's.
+if sys.platform == "darwin":
+    LINK = ["-bundle", "-undefined", "dynamic_lookup"]
 else:
-    OPENMP, LINK = ["-fopenmp"], ["-shared", "-fopenmp"]
+    LINK = ["-shared", "-lgomp", "-pthread"]
 
 
 def setting(name: str) -> list[str]:
@@ -75,7 +76,7 @@ class Recipe(NamedTuple):
 def cpu_recipe() -> Recipe:
     objects = {"bindings.o": (CSRC / "bindings.cpp", [*CXX, *PYTHON])}
     for name, flags in INSTRUCTION_SETS.items():
-        objects[f"{name}.o"] = (CSRC / "cpu" / "kernels.cpp", [*CXX, f"-DMF_ISA={name}", *flags, *OPENMP])
+        objects[f"{name}.o"] = (CSRC / "cpu" / "kernels.cpp", [*CXX, f"-DMF_ISA={name}", *flags])
     advice = "it needs C++17 and Python's headers. Set CXX=none to install the slower reference alone"
     return Recipe(objects, LINK, advice)
 

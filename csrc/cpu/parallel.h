@@ -5,9 +5,18 @@
 #include <algorithm>
 #include <exception>
 #include <functional>
+#include <mutex>
 #include <vector>
 
 #include "vec.h"
+
+// What GCC makes of `#pragma omp parallel`, and every OpenMP runtime provides. Clang would make calls to
+// LLVM's runtime of the pragma, whose threads would compete with torch's.
+extern "C" {
+void GOMP_parallel(void (*member)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_num_threads();
+int omp_get_thread_num();
+}
 
 namespace mf::MF_ISA {
 
@@ -56,16 +65,19 @@ struct Team {
     if (parts == 1) return run_part(body, 0);
     std::exception_ptr error;
     int failed = parts;
-    // Always the whole team: a smaller one would make the runtime end threads and start them again.
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-    for (int part = 0; part < parts; ++part) {
-      try {
-        run_part(body, part);
-      } catch (...) {
-#pragma omp critical(masking_fast_error)
-        if (part < failed) failed = part, error = std::current_exception();
+    std::mutex failing;
+    auto member = [&] {
+      for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) {
+        try {
+          run_part(body, part);
+        } catch (...) {
+          std::lock_guard lock(failing);
+          if (part < failed) failed = part, error = std::current_exception();
+        }
       }
-    }
+    };
+    // Always the whole team: a smaller one would make the runtime end threads and start them again.
+    GOMP_parallel([](void* data) { (*static_cast<decltype(member)*>(data))(); }, &member, threads, 0);
     if (error) std::rethrow_exception(error);
   }
 
