@@ -17,7 +17,7 @@ from masking_fast.train.settings import CHOICES, Settings
 
 TRAIN_EXTRA_MODULES = {
     *("PIL", "accelerate", "matplotlib", "safetensors"),
-    *("simplejpeg", "sklearn", "timm", "tomlkit", "torchvision"),
+    *("sklearn", "timm", "tomlkit", "torchvision"),
 }
 
 app = typer.Typer(

@@ -1,5 +1,8 @@
 """Decoding images, and the batches made of them."""
 
+import runpy
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -164,3 +167,11 @@ class TestPipelines:
         monkeypatch.setattr(pipeline, "IMAGES_PER_WORKER", 10)
         assert torch.equal(first, epoch_of(source, 20, batch_size=3)[1])
         assert torch.equal(global_state, torch.get_rng_state())
+
+
+def test_a_jpeg_has_the_same_pixels_without_simplejpeg(tmp_path, monkeypatch):
+    path = str(tmp_path / "photo.jpg")
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 48, 3), np.uint8)).save(path)
+    expected = decode(path, at_least=16)
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    assert np.array_equal(runpy.run_path(decode.__code__.co_filename)["decode"](path, at_least=16), expected)

@@ -7,10 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from masking_fast.data.errors import InputError
+
+try:
+    import simplejpeg
+except ImportError:  # It has no wheel for every Python, and Pillow gives the same pixels.
+    simplejpeg = None
 
 ImageSource = str | np.ndarray
 """The path of an image file, or uint8 pixels."""
@@ -52,7 +56,7 @@ def decode(source: ImageSource, at_least: int | None = None, rough: bool = False
         with Image.open(io.BytesIO(stored)) as image:
             if at_least:
                 image.draft(None, (at_least, at_least))
-            if _is_plain_jpeg(image):
+            if simplejpeg and _is_plain_jpeg(image):
                 # The same pixels, without Pillow's copies. Pillow alone judges a file with a flaw.
                 with suppress(ValueError):
                     return simplejpeg.decode_jpeg(
