@@ -166,5 +166,16 @@ def test_another_number_of_processes_is_refused(root):
     assert "holds a run with another number of processes:" in error_of(result)
 
 
+def test_the_process_group_is_left_before_python_shuts_down():
+    program = """
+import atexit, torch.distributed as dist
+atexit.register(lambda: print(dist.is_initialized()))
+import masking_fast.train.ranks
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+"""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=env, text=True) == "False\n"
+
+
 if __name__ == "__main__":
     on_each_machine(*sys.argv[1:])

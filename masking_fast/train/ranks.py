@@ -1,5 +1,6 @@
 """The processes of a run, and how they agree. With one process, each of these is a plain call."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,13 @@ def on_cpu() -> bool:
 def world() -> PartialState:
     """This process's device and rank. The first call joins the process group."""
     return PartialState(cpu=on_cpu())
+
+
+@atexit.register
+def _leave() -> None:
+    """Gloo's threads free their last tensors late, which aborts a Python that is shutting down."""
+    if dist.is_available() and dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
 
 
 def processes_here() -> int:
