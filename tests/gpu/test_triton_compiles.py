@@ -36,6 +36,7 @@ def launched(request, tmp_path):
         assert kernel.stack == kernel.local == 0, f"{kernel.name} spills"
         assert compiled.metadata.shared <= SHARED_BYTES
         assert kernel.registers * compiled.metadata.num_warps * 32 <= 2**16
+        assert compiled.metadata.enable_fp_fusion
 
 
 def empty(*shape, dtype=torch.float32):

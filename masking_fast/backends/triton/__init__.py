@@ -90,7 +90,7 @@ def structure(call: Structure, sweep: Sweep, upstream: Tensor | None, out: Tenso
 def sigmoid(call: Sigmoid, upstream: Tensor | None, out: Tensor) -> None:
     size = out.numel()
     tempered_sigmoid[-(-size // _SIGMOID_BLOCK), 1](
-        call.s, upstream, out, size, call.alpha, call.beta, _SIGMOID_BLOCK, num_warps=8
+        call.s, upstream, out, size, call.alpha, call.beta, _SIGMOID_BLOCK, **language.options(8)
     )
 
 
@@ -108,7 +108,7 @@ def update(
         MIX=Stage.MIX in stages,
         LANES=sweep.lanes,
         HEIGHT=sweep.height,
-        num_warps=sweep.lanes * sweep.height // WARP,
+        **language.options(sweep.lanes * sweep.height // WARP),
     )
 
 
@@ -116,7 +116,7 @@ def transpose(batch: Tensor, out: Tensor) -> None:
     count, height, width = batch.shape
     rows, columns = (32, 128) if width > height else (128, 32)
     tiles = count * -(-height // rows) * -(-width // columns)
-    transpose_tiles[tiles, 1](batch, out, height, width, rows, columns, num_warps=8)
+    transpose_tiles[tiles, 1](batch, out, height, width, rows, columns, **language.options(8))
 
 
 def _theta_gradient(
@@ -152,7 +152,7 @@ def _sweep(theta: Tensor, call: Elbo | Structure, sweep: Sweep) -> dict[str, Any
         "LANES": sweep.lanes,
         "HEIGHT": sweep.height,
         "STACK": sweep.stack,
-        "num_warps": sweep.lanes * sweep.height * sweep.stack // WARP,
+        **language.options(sweep.lanes * sweep.height * sweep.stack // WARP),
     }
 
 
@@ -177,7 +177,7 @@ def _rows(work: Forward | Backward) -> dict[str, Any]:
         "LANES": grid.lanes,
         "HEIGHT": grid.height,
         "DEPTH": grid.depth,
-        "num_warps": grid.lanes * grid.height // WARP,
+        **language.options(grid.lanes * grid.height // WARP),
     }
 
 

@@ -8,12 +8,25 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
+if INTERPRETED:  # It spreads a scalar's comparison as integers, which from Triton 3.9 it refuses as a mask.
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    def _splat(shape: Any, scalar: Any, splat: Any = interpreter_builder.create_splat) -> Any:
+        return splat(shape, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    interpreter_builder.create_splat = _splat
+
 
 def kernel(function: Any) -> Any:
     """`triton.jit` that never compiles again for another size or alignment: the kernels see to both."""
     parameters = inspect.signature(function).parameters
     varying = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
     return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
+
+
+def options(warps: int) -> dict[str, Any]:
+    """Unless told to fuse multiplies and adds, Triton 3.9 warns that the next release will not."""
+    return {"num_warps": warps, "enable_fp_fusion": True}
 
 
 @triton.jit

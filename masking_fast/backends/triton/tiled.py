@@ -14,6 +14,7 @@ from masking_fast.backends.gpu.passes import Passes, card_of
 from masking_fast.backends.gpu.table import ANY_CARD, Entry, Tile
 from masking_fast.backends.jobs import Gradients, Head
 from masking_fast.backends.triton import hard, head
+from masking_fast.backends.triton.language import options
 from masking_fast.mask import MAX_CELLS
 
 BUSY_BLOCKS = 512  # with fewer tiles than this, the axis that they stream is split
@@ -32,7 +33,7 @@ class Tiling(NamedTuple):
         """The grid for matrices of so many rows, and the launch's settings."""
         tiles, steps = -(-held // self.held), -(-streamed // self.step)
         stretch = self.step * max(-(-steps // max(BUSY_BLOCKS // tiles, 1)), LEAST_STEPS)
-        settings = {"HELD": self.held, "STEP": self.step, "num_warps": self.warps, "num_stages": self.stages}
+        settings = {"HELD": self.held, "STEP": self.step, "num_stages": self.stages, **options(self.warps)}
         return (tiles, -(-streamed // stretch)), settings | {"stretch": stretch}
 
 
@@ -167,5 +168,5 @@ def _by_row(call: Head) -> dict[str, Any]:
         "ignores": int(call.ignore_index is not None),
         "ignore_index": call.ignore_index or 0,
         "WIDTH": call.features.shape[1],
-        "num_warps": 1,
+        **options(1),
     }
