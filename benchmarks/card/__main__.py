@@ -21,9 +21,9 @@ QUICK = "(gpu_plans and not each_tile) or planes or tiled_head"  # each tile wou
 REHEARSED = "test_rows_split_over_blocks and mean and float32"
 # The stages of a phase run side by side, and must end by this share of the time. Timings run alone.
 PHASES = [
-    (0.4, ["build"]),
-    (0.6, ["test", "memcheck", "racecheck", "compile-tiles", "compile-peers"]),
-    (0.72, ["tune"]),
+    (0.25, ["build"]),
+    (0.52, ["test", "memcheck", "racecheck", "compile-tiles", "compile-peers"]),
+    (0.6, ["tune"]),
     (1.0, ["time"]),
 ]
 GRACE = 8  # seconds
@@ -52,7 +52,7 @@ class Plan:
             return build, {"MASKING_FAST_CUDA_ARCHS": own}
         if stage == "test":
             workers = f"--numprocesses={0 if self.rehearse else min(8, os.cpu_count())}"
-            return [*PYTEST, workers, *TESTED, *only], {}
+            return [*PYTEST, workers, "--hypothesis-profile=card", *TESTED, *only], {}
         if stage in ("memcheck", "racecheck"):
             # With a buffer to each tensor, a stray access cannot land in the allocator's spare room.
             tool = [] if self.rehearse else ["compute-sanitizer", f"--tool={stage}", "--error-exitcode=1"]
