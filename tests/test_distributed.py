@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from kit.compare import assert_same_bits
+from kit.ranks import end_rank
 from kit.training import learned, noisy_batch, step, true_transition
 from torch.nn.parallel import DistributedDataParallel
 
@@ -67,7 +68,7 @@ def run_rank(rank, folder):
         "forward": collectives_in(lambda: mf.MaskingLoss(MASK)(*BATCHES[0])),
     }
     torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    end_rank()
 
 
 @pytest.fixture(scope="module")

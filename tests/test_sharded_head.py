@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from kit import masks
 from kit.compare import assert_same_bits
 from kit.errors import raises_naming
+from kit.ranks import end_rank
 from kit.training import learned
 
 import masking_fast as mf
@@ -121,7 +122,7 @@ def run_rank(rank, world, folder):
     with raises_naming(ValueError, "mask", "rank 1"):
         mf.ShardedLinearMaskingLoss(WIDTH, mf.Mask.column(13, [int(rank == 1)]), mesh)
     torch.save(results, folder / f"{world}-{rank}.pt")
-    dist.destroy_process_group()
+    end_rank()
 
 
 @pytest.fixture(scope="module")
