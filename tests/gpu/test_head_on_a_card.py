@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from kit import heads
-from kit.training import assert_learned_the_same
 
 import masking_fast as mf
 
@@ -75,4 +74,4 @@ def test_a_sharded_head_on_one_rank(one_rank):
     assert_near(losses[:1], losses[1:], 1e-5)
     actual = [parameter.grad.full_tensor() for parameter in sharded.parameters()]
     assert_near(actual, [parameter.grad for parameter in linear.parameters()], 1e-4)
-    assert_learned_the_same(sharded, criterion, rtol=1e-4)
+    assert_near([sharded.odds], [criterion.odds], 1e-4)
