@@ -1,4 +1,4 @@
-"""Checks on the arguments of the ops. Each returns its argument in the form that the back ends take."""
+"""The arguments of the ops, checked and in the form that the back ends take; and results, shaped back."""
 
 import math
 from typing import Any
@@ -9,7 +9,8 @@ from torch import Tensor
 from masking_fast import operators
 from masking_fast.backends.jobs import REDUCTIONS
 from masking_fast.layout import Layout, allowed_cells
-from masking_fast.mask import Mask, positive
+from masking_fast.mask import Mask
+from masking_fast.scalars import fraction, number, positive, unwrapped
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -179,19 +180,14 @@ def top_count(k: Any, classes: int) -> int:
     return int(k)
 
 
-def fraction(name: str, value: Any) -> float:
-    return _number(name, value, 0.0, 1.0, "between 0 and 1")
-
-
 def tempering(alpha: Any, beta: Any) -> tuple[float, float]:
     least, most = _FLOAT32_RANGE
-    return _number("alpha", alpha, -most, most, "that is finite"), _number(
-        "beta", beta, least, most, "above 0 and finite"
-    )
+    alpha = number("alpha", alpha, -most, most, "that is finite")
+    return alpha, number("beta", beta, least, most, "above 0 and finite")
 
 
 def structure_weight(value: Any) -> float:
-    return _number("structure_weight", value, 0.0, _FLOAT32_RANGE[1], "at least 0 and finite")
+    return number("structure_weight", value, 0.0, _FLOAT32_RANGE[1], "at least 0 and finite")
 
 
 def targets_read(ignore_index: Any, label_smoothing: Any, reduction: Any) -> tuple[int, float, int]:
@@ -200,7 +196,7 @@ def targets_read(ignore_index: Any, label_smoothing: Any, reduction: Any) -> tup
 
 
 def _ignore_index(value: Any) -> int:
-    value = value if type(value) is int else _unwrapped(value)
+    value = value if type(value) is int else unwrapped(value)
     if not isinstance(value, int) or not -(2**63) <= value < 2**63:
         raise ValueError(f"ignore_index must be a 64-bit integer, got {value!r}")
     return value
@@ -219,21 +215,6 @@ _allowed_cells = operators.define(
     lambda mask, support, classes, mask_nnz, nnz, device: torch.empty(nnz, dtype=torch.bool, device=device),
     stateful=True,
 )
-
-
-def _number(name: str, value: Any, least: float, most: float, rule: str) -> float:
-    if type(value) is float and least <= value <= most:
-        return value
-    value = _unwrapped(value)
-    if not isinstance(value, (float, int)) or not least <= value <= most:
-        raise ValueError(f"{name} must be a number {rule}, got {value!r}")
-    return float(value)
-
-
-def _unwrapped(value: Any) -> Any:
-    """A scalar of numpy's or torch's as Python's own, unless it would lose its gradient."""
-    constant = getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False)
-    return value.item() if constant else value
 
 
 def _loss_dtype(logits: Tensor) -> torch.dtype:

@@ -15,8 +15,17 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from masking_fast import learners, operators, value_checks
-from masking_fast.backends import GPU_NAMES, KERNEL_DTYPES, KERNELS, choose, reference, replay, rule
+from masking_fast import learners, operators
+from masking_fast.backends import (
+    GPU_NAMES,
+    KERNEL_DTYPES,
+    KERNELS,
+    choose,
+    reference,
+    replay,
+    rule,
+    value_checks,
+)
 from masking_fast.backends.head import Chunked, is_tiled
 from masking_fast.backends.jobs import CHANGED_BY_HOOKS, JOBS, Call, Elbo, Gradients, Head, Product
 from masking_fast.layout import Layout

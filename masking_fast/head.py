@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from masking_fast import checks, chunks, fusion
 from masking_fast.backends import reference
 from masking_fast.loss import Criterion
-from masking_fast.mask import Mask, positive
+from masking_fast.mask import Mask
+from masking_fast.scalars import positive
 
 
 class TopK(NamedTuple):

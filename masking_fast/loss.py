@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from masking_fast import checks, fusion, planes, value_checks
+from masking_fast import checks, fusion, planes
+from masking_fast.backends import value_checks
 from masking_fast.backends.jobs import Elbo
 from masking_fast.backends.rule import State
 from masking_fast.estimator import Estimator

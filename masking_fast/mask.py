@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import operator
 import uuid
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -18,6 +17,7 @@ from masking_fast.data import mask_files
 from masking_fast.data.files import write_whole
 from masking_fast.layout import Integers, Layout, copy_on_device, on_device, pack
 from masking_fast.neighbours import class_vectors, nearest
+from masking_fast.scalars import positive
 from masking_fast.taxonomy import Taxonomy, ancestors
 
 Classes = int | Sequence[str]
@@ -279,12 +279,6 @@ def _pack_groups(group: Integers) -> Layout:
 def _check_size(cells: int) -> None:
     if cells > MAX_CELLS:
         raise ValueError(f"this mask would have {cells:,} cells, and the limit is {MAX_CELLS:,}")
-
-
-def positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}")
-    return operator.index(value)
 
 
 def _read_classes(classes: Any) -> tuple[int, tuple[str, ...] | None]:

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from masking_fast import checks, fusion, shards, value_checks
-from masking_fast.backends import choose, reference, rule
+from masking_fast import checks, fusion, shards
+from masking_fast.backends import choose, reference, rule, value_checks
 from masking_fast.backends.reference import Sources
 from masking_fast.head import TopK
 from masking_fast.loss import Criterion
-from masking_fast.mask import Mask, positive
+from masking_fast.mask import Mask
+from masking_fast.scalars import positive
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

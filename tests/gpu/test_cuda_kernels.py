@@ -11,8 +11,7 @@ from kit.compare import check
 from kit.errors import raises_naming
 
 import masking_fast as mf
-from masking_fast import value_checks
-from masking_fast.backends import KERNELS
+from masking_fast.backends import KERNELS, value_checks
 from masking_fast.backends.gpu import plans, table
 from masking_fast.backends.gpu.passes import Passes
 from masking_fast.backends.gpu.table import Tile

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast import value_checks
-from masking_fast.backends import jobs, replay, rule
+from masking_fast.backends import jobs, replay, rule, value_checks
 from masking_fast.backends.gpu import plans, table
 from masking_fast.backends.gpu.kernels import Backward, Forward, Kernels, Stage
 from masking_fast.backends.jobs import REDUCTIONS, Call, Elbo, Gradients, Product, Sigmoid, Structure

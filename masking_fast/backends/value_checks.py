@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast import checks, operators
+from masking_fast import operators, scalars
 from masking_fast.backends.jobs import Call, Elbo, Head, Product
 
 
@@ -43,7 +43,7 @@ def _labels_in_range(target: Tensor, classes: int, ignore_index: int | None) -> 
 
 def _zero_if_in_range(leak: Tensor) -> Tensor:
     if leak.is_cpu:
-        checks.fraction("leak", leak.item())
+        scalars.fraction("leak", leak.item())
     else:
         torch._assert_async((leak >= 0) & (leak <= 1), "leak must be between 0 and 1")
     return torch.zeros_like(leak)
