@@ -6,7 +6,7 @@ from torch.library import opcheck
 
 import masking_fast as mf
 from masking_fast.backends.jobs import JOBS, Elbo, Head, Product, Sigmoid, Structure
-from masking_fast.dispatch import flatten
+from masking_fast.traced import flatten
 
 MASK, SUPPORT = mf.Mask.tridiagonal(6), mf.Mask.full(6)
 OPS, CPU = torch.ops.masking_fast, torch.device("cpu")

@@ -8,7 +8,7 @@ head.py builds the job `Head` on any of them. For that each has `empty_like`, an
 fifth argument: room that it may use for the gradient in the logits.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -101,6 +101,7 @@ class Sigmoid(NamedTuple):
 
 
 Call = Elbo | Head | Product | Structure | Sigmoid
+LOSSES = (Elbo, Head)
 Gradients = list[Tensor | None]
 
 # Each job's name, and how many of its first fields are inputs.
@@ -111,6 +112,10 @@ JOBS: dict[type, tuple[str, int]] = {
     Structure: ("structure", 1),
     Sigmoid: ("sigmoid", 1),
 }
+
+
+def learns(call: Call) -> TypeGuard[Elbo | Head]:
+    return isinstance(call, LOSSES) and call.learner is not None
 
 
 def check_saved(saved: Tensor, size: int, dtype: torch.dtype = torch.float32) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from masking_fast.backends import reference, rule
-from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Head
+from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Head, learns
 
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
 
@@ -47,7 +47,7 @@ def backward(
         )
     found = dict(zip(inputs, pulled, strict=True))
     gradients: Gradients = [found.get(name) for name in call._fields[: len(wanted)]]
-    if isinstance(call, Elbo | Head) and call.learner is not None:
+    if learns(call):
         gradients.append(rule.evidence(call.unfused() if isinstance(call, Head) else call))
     return gradients
 
