@@ -43,7 +43,8 @@ class Mask:
     @classmethod
     def full(cls, classes: Classes) -> "Mask":
         """Every flip."""
-        return cls.block(classes, _read_classes(classes)[0])
+        count, names = _read_classes(classes)
+        return cls.block(names or count, count)
 
     @classmethod
     def tridiagonal(cls, classes: Classes) -> "Mask":
@@ -80,8 +81,8 @@ class Mask:
         groups: Any = group_of_each_class
         _refuse_set("group_of_each_class", groups)
         if isinstance(groups, Mapping):
-            classes = list(groups) if classes is None else classes
-            keys = _read_classes(classes)[1] or range(_read_classes(classes)[0])
+            count, names = _read_classes(list(groups) if classes is None else classes)
+            classes, keys = names or count, names or range(count)
             if (lost := next((key for key in keys if key not in groups), None)) is not None:
                 raise ValueError(f"group_of_each_class has no group for the class {lost!r}")
             groups = [groups[key] for key in keys]
@@ -114,7 +115,7 @@ class Mask:
                 "and a mapping must lead from children to parents"
             )
         named = classes is None and isinstance(keys[0], str)
-        return cls.from_groups(groups, keys if named else classes)
+        return cls.from_groups(groups, keys if named else names or count)
 
     @classmethod
     def from_embeddings(
@@ -164,8 +165,7 @@ class Mask:
         count, names = (None, None) if classes is None else _read_classes(classes)
         known = None if count is None else list(names or map(str, range(count)))
         found, pairs, groups = mask_files.read(Path(path), known)
-        if classes is None:
-            classes = len(found) if found == [*map(str, range(len(found)))] else found
+        classes = names or count or (len(found) if found == [*map(str, range(len(found)))] else found)
         return cls.from_pairs(pairs, classes) if groups is None else cls.from_groups(groups, classes)
 
     def to_file(self, path: str | PathLike[str]) -> None:

@@ -166,6 +166,15 @@ def test_what_leaves_the_order_of_the_classes_open_is_refused():
         Mask.from_groups({"a", "b"})
 
 
+def test_the_names_of_the_classes_are_read_once(tmp_path):
+    full = Mask.full(ANIMALS)
+    full.to_file(tmp_path / "mask.csv")
+    assert Mask.full(iter(ANIMALS)) == full
+    assert Mask.from_groups(dict.fromkeys(ANIMALS, "animal"), iter(ANIMALS)) == full
+    assert Mask.from_taxonomy(dict.fromkeys(ANIMALS, "animal"), iter(ANIMALS)) == full
+    assert Mask.from_file(tmp_path / "mask.csv", iter(ANIMALS)) == full
+
+
 def test_rare_kinds_of_matrix():
     assert Mask.from_dense(np.ones((2, 2), np.uint16)) == Mask.full(2)
     for matrix in (torch.eye(2).to_sparse(), torch.eye(2, dtype=torch.complex64)):
