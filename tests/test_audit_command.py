@@ -61,6 +61,12 @@ def test_the_files_hold_the_findings_and_the_advice_is_a_mask_to_hand_back(files
     assert {row["advice"] for row in rows_of(files / "again" / "advice.csv")} == {"keep", ""}
 
 
+def test_a_mask_past_the_limit_is_refused_in_one_line(files, monkeypatch):
+    monkeypatch.setattr("masking_fast.mask.MAX_CELLS", 35)
+    (files / "mask.csv").write_text("class,group\n" + "".join(f"{number},all\n" for number in range(6)))
+    assert "mask.csv: this mask would have 36 cells" in error_of(audit("--mask", "mask.csv"))
+
+
 def test_safetensors_in_bfloat16(files):
     save_file({"logits": OUTPUTS.log().bfloat16(), "labels": GIVEN.int()}, "both.safetensors")
     assert audit("--mask", "tridiagonal", logits="both.safetensors", labels="both.safetensors").exit_code == 0

@@ -9,13 +9,12 @@ from masking_fast.audit import outputs
 from masking_fast.audit.findings import audit_labels
 from masking_fast.audit.labels import read_labels
 from masking_fast.audit.report import Subject
-from masking_fast.data import arrays
+from masking_fast.data import arrays, mask_files
 from masking_fast.data.classes import loose_key, number_labels, read_classes
 from masking_fast.data.errors import InputError
 from masking_fast.data.locks import holding
 from masking_fast.data.masks import MASKS, mask_by_name_or_file
 from masking_fast.data.tables import Rows
-from masking_fast.mask import Mask
 
 
 def run_audit(
@@ -74,10 +73,12 @@ def _pictures(data: Path | None, table: Rows | None) -> Callable[[int], bytes | 
 def _numbered_classes(mask: str | None, table: Rows | None, width: int) -> list[str]:
     """Names need a file that lists them all, as only that says in which order the logits have them."""
     problem = "the classes have names, such as {!r}: list them in order, in --classes"
-    for label in dict.fromkeys(table.labels) if table else ():
-        if table and not loose_key(label).isdecimal():
-            raise table.error(table.labels.index(label), problem.format(label))
-    in_mask = Mask.from_file(mask).classes if mask and mask not in MASKS and Path(mask).exists() else None
-    if names := [name for name in in_mask or () if not loose_key(name).isdecimal()]:
-        raise InputError(f"{mask}: {problem.format(names[0])}")
+    if table is not None:
+        for label in dict.fromkeys(table.labels):
+            if not loose_key(label).isdecimal():
+                raise table.error(table.labels.index(label), problem.format(label))
+    if mask and mask not in MASKS and Path(mask).exists():
+        for name in mask_files.read(Path(mask), None).classes:
+            if not loose_key(name).isdecimal():
+                raise InputError(f"{mask}: {problem.format(name)}")
     return [str(number) for number in range(width)]
