@@ -48,6 +48,10 @@ def test_an_eager_step_loads_no_extra_and_no_compiler(loaded):
     assert not (EXTRAS | {"triton", "torch._dynamo"}) & set(loaded["step"])
 
 
+def test_an_eager_step_loads_nothing_that_reads_or_writes_files(loaded):
+    assert not {"charset_normalizer", "filelock", "jinja2"} & set(loaded["step"])
+
+
 def test_no_cuda_context_is_started(loaded):
     assert not loaded["cuda"]
 

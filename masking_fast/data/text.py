@@ -3,8 +3,6 @@
 import math
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from masking_fast.data.errors import InputError
 
 LARGEST_FILE = 4 << 30
@@ -14,6 +12,8 @@ ENCODINGS = ["utf_16", "utf_8", "cp1252"]
 
 def read_text(file: Path) -> str:
     """UTF-8, UTF-16 or Windows-1252, with any line ending read as a newline."""
+    from charset_normalizer import from_bytes  # Here, so that the ops load nothing but torch and numpy.
+
     if not file.is_file():
         raise InputError(f"{file} is not a file" if file.exists() else f"the file {file} does not exist")
     if file.stat().st_size > LARGEST_FILE:
