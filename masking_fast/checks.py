@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast import operators
 from masking_fast.backends.jobs import REDUCTIONS
-from masking_fast.layout import Layout, allowed_cells
+from masking_fast.layout import Layout, allowed_cells, copy_of_allowed_cells
 from masking_fast.mask import Mask
 from masking_fast.scalars import fraction, number, positive, unwrapped
 
@@ -42,7 +41,7 @@ def support_of(mask: Mask, support: Mask | None, device: torch.device) -> tuple[
         return layout_of("mask", mask, device), None
     inner, outer = layout_of("mask", mask, _CPU), layout_of("support", support, _CPU)
     mask.check_same_classes(support, "mask and support")
-    find = _allowed_cells if torch.compiler.is_compiling() else allowed_cells
+    find = copy_of_allowed_cells if torch.compiler.is_compiling() else allowed_cells
     return support.layout(device), find(
         inner.packed, outer.packed, outer.classes, inner.nnz, outer.nnz, device
     )
@@ -206,15 +205,6 @@ def _reduction(value: Any) -> int:
     if not isinstance(value, str) or value not in REDUCTIONS:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {value!r}")
     return REDUCTIONS[value]
-
-
-_allowed_cells = operators.define(
-    "allowed_cells",
-    "(Tensor mask, Tensor support, SymInt classes, SymInt mask_nnz, SymInt nnz, Device device) -> Tensor",
-    lambda *arguments: allowed_cells(*arguments).clone(),
-    lambda mask, support, classes, mask_nnz, nnz, device: torch.empty(nnz, dtype=torch.bool, device=device),
-    stateful=True,
-)
 
 
 def _loss_dtype(logits: Tensor) -> torch.dtype:

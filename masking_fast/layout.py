@@ -100,16 +100,6 @@ def on_device(index: Tensor, device: torch.device) -> Tensor:
     return known[device]
 
 
-# For compiled code, which may reuse the memory of what an operator returns.
-copy_on_device = operators.define(
-    "copy_on_device",
-    "(Tensor index, Device device) -> Tensor",
-    lambda index, device: on_device(index, device).clone(),
-    lambda index, device: torch.empty_like(index, device=device),
-    stateful=True,
-)
-
-
 def allowed_cells(
     mask: Tensor, support: Tensor, classes: int, mask_nnz: int, nnz: int, device: torch.device
 ) -> Tensor:
@@ -126,3 +116,20 @@ def allowed_cells(
                 raise ValueError(f"support must contain the mask, but lacks the flip {true} -> {given}")
             known[mask] = torch.zeros(nnz, dtype=torch.bool, device=support.device).index_fill_(0, found, 1)
     return on_device(known[mask], device)
+
+
+# The last two for compiled code, which may reuse the memory of what an operator returns.
+copy_on_device = operators.define(
+    "copy_on_device",
+    "(Tensor index, Device device) -> Tensor",
+    lambda index, device: on_device(index, device).clone(),
+    lambda index, device: torch.empty_like(index, device=device),
+    stateful=True,
+)
+copy_of_allowed_cells = operators.define(
+    "allowed_cells",
+    "(Tensor mask, Tensor support, SymInt classes, SymInt mask_nnz, SymInt nnz, Device device) -> Tensor",
+    lambda *arguments: allowed_cells(*arguments).clone(),
+    lambda mask, support, classes, mask_nnz, nnz, device: torch.empty(nnz, dtype=torch.bool, device=device),
+    stateful=True,
+)
