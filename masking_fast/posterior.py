@@ -15,10 +15,8 @@ class Joint:
         self.true, self.given = cells.row_of.long(), cells.label_of.long()
         scale = (1 - leak) / odds.new_zeros(layout.classes).scatter_add(0, self.true, odds)
         floor = leak / layout.classes
-        self.on_cells, self.elsewhere = (
-            floor.addcmul(odds, scale.index_select(0, self.true)).log(),
-            floor.log(),
-        )
+        self.on_cells = floor.addcmul(odds, scale.index_select(0, self.true)).log()
+        self.elsewhere = floor.log()
         # Asking would make a card wait, or break a graph.
         self.all_possible = leak.is_cpu and not torch.compiler.is_compiling() and bool(floor > 0)
 

@@ -53,7 +53,7 @@ def labels(file):
 
 
 def array(file):
-    arrays.Rows(arrays.open_array(file, ["logits"]), file)[:10]
+    arrays.FloatTable(arrays.open_array(file, ["logits"]), file)[:10]
 
 
 def image(file):

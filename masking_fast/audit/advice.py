@@ -11,9 +11,8 @@ from masking_fast.data.arrays import class_numbers
 from masking_fast.mask import Classes, Mask
 
 COMMON, RARE = 0.06, 0.03  # rates: a flip is added from the first if surely above the second
-ECHO = (
-    0.5  # Of a class's commonest flip. A model that confuses two classes lends each a little of the other's.
-)
+# Of a class's commonest flip. A model that confuses two classes lends each a little of the other's.
+ECHO = 0.5
 DEVIATIONS = 2.0
 
 
@@ -47,11 +46,8 @@ class Advice:
         common = (counts.rate >= COMMON) & (counts.rate * samples >= LEAST_SAMPLES) & (low > RARE)
         if by_a_model:
             flips = counts.rate * (counts.true != counts.given)
-            common &= (
-                high
-                >= ECHO
-                * torch.zeros_like(counts.samples).scatter_reduce(0, counts.true, flips, "amax")[counts.true]
-            )
+            commonest = torch.zeros_like(counts.samples).scatter_reduce(0, counts.true, flips, "amax")
+            common &= high >= ECHO * commonest[counts.true]
         cells = mask | counts.where(common, mask.num_classes)
         true, given = cells.indices()
         rate, samples = counts.rate_on(cells), counts.samples[true]

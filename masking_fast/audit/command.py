@@ -28,7 +28,7 @@ def run_audit(
 ) -> str:
     """Returns a summary."""
     _require_unused(out)
-    scores = arrays.Rows(arrays.open_array(logits, ("logits", "probabilities", "outputs")), logits)
+    scores = arrays.FloatTable(arrays.open_array(logits, ("logits", "probabilities", "outputs")), logits)
     count, width = scores.shape
     names = [] if class_file is None else read_classes(class_file)
     table = None if labels.suffix.lower() in arrays.SUFFIXES else read_labels(labels, names)

@@ -80,29 +80,23 @@ def examine(
     outputs: Shortlist, identity: Mask, mask: Mask | None, of_labels: bool, known: Transition | None = None
 ) -> Findings:
     """`of_labels`: the model predicts the given label. If it does not, its transition may be `known`."""
-    classes, beliefs = identity.classes or identity.num_classes, outputs
+    count, given, beliefs = identity.num_classes, outputs.classes[0], outputs
     for _ in range(ROUNDS if of_labels else 1):
-        voters = Voters.of(beliefs, identity.num_classes)
-        counts = Counts.of_votes(
-            voters.true, outputs.classes[0][voters.sample], voters.votes, identity.num_classes
-        )
-        transition = known or (counts.topped_up(voters, outputs) if of_labels else counts).transition(
-            mask, classes
-        )
+        voters = Voters.of(beliefs, count)
+        counts = Counts.of_votes(voters.true, given[voters.sample], voters.votes, count)
+        evidence = counts.topped_up(voters, outputs) if of_labels else counts
+        transition = known or evidence.transition(mask, identity.classes or count)
         if of_labels:
             beliefs = undo(outputs, transition)
+    advice = Advice.of(counts, mask or identity, by_a_model=True)
+    return Findings(transition, advice, given.clone(), *_suspicions(beliefs, transition))
 
-    joint = beliefs.probabilities.double() * emission(transition)(beliefs.classes, beliefs.classes[:1]).clamp(
-        min=1e-30
-    )
-    unlisted = (1 - beliefs.probabilities.sum(0)).clamp(min=0) * transition.leak / identity.num_classes
+
+def _suspicions(beliefs: Shortlist, transition: Transition) -> tuple[Tensor, Tensor]:
+    """By Bayes' rule: each sample's likeliest other class, and the chance that its label is wrong."""
+    classes, chances = beliefs
+    joint = chances.double() * emission(transition)(classes, classes[:1]).clamp(min=1e-30)
+    unlisted = (1 - chances.sum(0)).clamp(min=0) * transition.leak / transition.support.num_classes
     wrong = joint[1:].sum(0) + unlisted
-    suggested = beliefs.classes[1:].gather(0, joint[1:].argmax(0, keepdim=True))[0]
-    score = torch.sigmoid(wrong.log() - joint[0].log())
-    return Findings(
-        transition,
-        Advice.of(counts, mask or identity, by_a_model=True),
-        outputs.classes[0].clone(),
-        suggested,
-        score,
-    )
+    suggested = classes[1:].gather(0, joint[1:].argmax(0, keepdim=True))[0]
+    return suggested, torch.sigmoid(wrong.log() - joint[0].log())

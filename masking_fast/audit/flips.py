@@ -65,10 +65,8 @@ class Counts(NamedTuple):
 
     def topped_up(self, voters: Voters, outputs: Shortlist) -> "Counts":
         """Where a class has few labels to count, those that the model expects of its voters are added."""
-        classes, lacking = (
-            len(self.samples),
-            (ENOUGH_SAMPLES - self.samples).clamp(min=0) * (self.samples > 0),
-        )
+        classes = len(self.samples)
+        lacking = (ENOUGH_SAMPLES - self.samples).clamp(min=0) * (self.samples > 0)
         true, sample, votes = (column[lacking[voters.true] > 0] for column in voters)
         if not len(true):
             return self
@@ -92,10 +90,10 @@ class Counts(NamedTuple):
         support = mask or self.where(self.rate * self.samples[self.true] >= LEAST_SAMPLES, classes)
         (true, given), count = support.indices(), support.num_classes
         seen, stays, width = self.rate_on(support) * self.samples[true], true == given, true.bincount()
+        outside = 1 - seen.sum() / self.samples.sum()
         # A row with few samples takes the share of labels that stay in all rows.
         stay = (seen[stays].sum() + 1) / (seen.sum() + 2)
         seen += PSEUDO_SAMPLES * torch.where(stays, stay, (1 - stay) / (width[true] - 1).clamp(min=1))
-        outside = 1 - (self.rate_on(support) * self.samples[true]).sum() / self.samples.sum()
         leak = float(outside) / max(1 - support.nnz / count**2, 1 / count)
         values = seen / true.bincount(seen)[true]
         return Transition(support, values, min(max(leak, LEAST_LEAK), MOST_LEAK))

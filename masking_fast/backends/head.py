@@ -81,10 +81,8 @@ class Chunked:
         wanted = [any(part is not None for part in parts[:3]), *(part is not None for part in parts[3:7])]
         like = features[first, :1].expand(-1, len(head_weight))
         room, slopes = (self.kernels.empty_like(like) if want else None for want in (True, wanted[0]))
-        losses, per_row = (
-            upstream.new_empty(len(features)),
-            [True, call.theta.dim() == 2, False, False, False],
-        )
+        losses = upstream.new_empty(len(features))
+        per_row = [True, call.theta.dim() == 2, False, False, False]
         for rows, logits in chunks.logits(features, head_weight, head_bias, room, self.products):
             chunk = call.rows(logits, rows)._replace(reduction=REDUCTIONS["none"])
             losses[rows], saved = self.kernels.elbo_forward(chunk)

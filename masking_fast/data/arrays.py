@@ -71,17 +71,14 @@ def class_numbers(name: str, labels: Any, rows: int, classes: int | None = None)
             f"not {array.dtype} of shape {list(array.shape)}"
         )
     array = array.ravel()
-    if len(
-        odd := np.flatnonzero(
-            ~((array >= 0) & (array < float(classes or 2**53)) & (array == np.floor(array)))
-        )
-    ):
+    valid = (array >= 0) & (array < float(classes or 2**53)) & (array == np.floor(array))
+    if len(odd := np.flatnonzero(~valid)):
         below = f" below {classes:,}" if classes else ""
         raise InputError(f"{name} has {array[odd[0]]} in row {odd[0]}, which is no class number{below}")
     return torch.from_numpy(array.astype(np.int64))
 
 
-class Rows:
+class FloatTable:
     """A mapped `[N, D]` table of floats, whose rows come out as float32."""
 
     def __init__(self, table: np.ndarray, file: Path) -> None:

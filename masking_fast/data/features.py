@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from masking_fast.data.arrays import Rows, class_numbers, open_array
+from masking_fast.data.arrays import FloatTable, class_numbers, open_array
 from masking_fast.data.errors import InputError
 
 _SCAN = 2**22  # numbers at a time
@@ -20,7 +20,7 @@ class Features(Sequence[np.ndarray]):
     """Some rows of a mapped `[N, D]` table, read as float32. They stand where a split has its images."""
 
     file: Path
-    table: Rows
+    table: FloatTable
     rows: np.ndarray
 
     def __len__(self) -> int:
@@ -53,6 +53,6 @@ def read_features(file: Path, beside: dict[str, Path]) -> tuple[Features, Tensor
         if name not in beside:
             raise InputError(f"{file} needs its labels beside it, in {name}")
         label_file = beside[name]
-    table = Rows(open_array(file, ["features"]), file)
+    table = FloatTable(open_array(file, ["features"]), file)
     labels = class_numbers(str(label_file), open_array(label_file, ["labels"]), table.shape[0])
     return Features(file, table, np.arange(len(labels))), labels
