@@ -118,7 +118,7 @@ def allowed_cells(
     return on_device(known[mask], device)
 
 
-# The last two for compiled code, which may reuse the memory of what an operator returns.
+# The two functions above, for compiled code, which may reuse the memory of what an operator returns.
 copy_on_device = operators.define(
     "copy_on_device",
     "(Tensor index, Device device) -> Tensor",

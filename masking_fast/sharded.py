@@ -22,7 +22,7 @@ class ShardedLinearMaskingLoss(Criterion):
 
     The parameters of `self.linear` are DTensors, sharded by class over the one-dimensional `mesh`; keep them
     out of DDP, and in a parameter group of their own. Every rank must make the same calls. Other keywords are
-    `MaskingLoss`'s.
+    `MaskingLoss`'s, except `process_group` and `sync`.
     """
 
     def __init__(

@@ -1,8 +1,8 @@
 """What a back end is asked to do: the arguments of each job, already checked and in their plainest form.
 
-A kernel back end is a module with `NAME_forward(call) -> (result, saved)` and
-`NAME_backward(call, saved, upstream, wanted) -> gradients` for each job, with `saved_size(call)` and, as in
-rule.py, `update`. Its `transpose` serves planes.py.
+A kernel back end is a module, or on a GPU the `Passes` of gpu/passes.py. For each job it has
+`NAME_forward(call) -> (result, saved)` and `NAME_backward(call, saved, upstream, wanted) -> gradients`. It
+also has `saved_size(call)`, `update` as in rule.py, and a `transpose` for planes.py.
 A job's inputs come first in its tuple; `wanted` and `gradients` have one entry for each of them.
 head.py builds the job `Head` on any of them. For that each has `empty_like`, and its `elbo_backward` takes a
 fifth argument: room that it may use for the gradient in the logits.

@@ -1,1 +1,1 @@
-"""Labelled images for the trainer: layouts on disk, decoding, batches and label noise."""
+"""Users' files: tables of names, saved arrays and labelled images; and from them, batches and label noise."""
