@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import operator
 import uuid
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -18,6 +17,7 @@ from masking_fast.data import mask_files
 from masking_fast.data.files import write_whole
 from masking_fast.layout import Integers, Layout, copy_on_device, on_device, pack
 from masking_fast.neighbours import class_vectors, nearest
+from masking_fast.scalars import positive
 from masking_fast.taxonomy import Taxonomy, ancestors
 
 Classes = int | Sequence[str]
@@ -43,7 +43,8 @@ class Mask:
     @classmethod
     def full(cls, classes: Classes) -> "Mask":
         """Every flip."""
-        return cls.block(classes, _read_classes(classes)[0])
+        count, names = _read_classes(classes)
+        return cls.block(names or count, count)
 
     @classmethod
     def tridiagonal(cls, classes: Classes) -> "Mask":
@@ -80,8 +81,8 @@ class Mask:
         groups: Any = group_of_each_class
         _refuse_set("group_of_each_class", groups)
         if isinstance(groups, Mapping):
-            classes = list(groups) if classes is None else classes
-            keys = _read_classes(classes)[1] or range(_read_classes(classes)[0])
+            count, names = _read_classes(list(groups) if classes is None else classes)
+            classes, keys = names or count, names or range(count)
             if (lost := next((key for key in keys if key not in groups), None)) is not None:
                 raise ValueError(f"group_of_each_class has no group for the class {lost!r}")
             groups = [groups[key] for key in keys]
@@ -114,7 +115,7 @@ class Mask:
                 "and a mapping must lead from children to parents"
             )
         named = classes is None and isinstance(keys[0], str)
-        return cls.from_groups(groups, keys if named else classes)
+        return cls.from_groups(groups, keys if named else names or count)
 
     @classmethod
     def from_embeddings(
@@ -164,8 +165,7 @@ class Mask:
         count, names = (None, None) if classes is None else _read_classes(classes)
         known = None if count is None else list(names or map(str, range(count)))
         found, pairs, groups = mask_files.read(Path(path), known)
-        if classes is None:
-            classes = len(found) if found == [*map(str, range(len(found)))] else found
+        classes = names or count or (len(found) if found == [*map(str, range(len(found)))] else found)
         return cls.from_pairs(pairs, classes) if groups is None else cls.from_groups(groups, classes)
 
     def to_file(self, path: str | PathLike[str]) -> None:
@@ -279,12 +279,6 @@ def _pack_groups(group: Integers) -> Layout:
 def _check_size(cells: int) -> None:
     if cells > MAX_CELLS:
         raise ValueError(f"this mask would have {cells:,} cells, and the limit is {MAX_CELLS:,}")
-
-
-def positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}")
-    return operator.index(value)
 
 
 def _read_classes(classes: Any) -> tuple[int, tuple[str, ...] | None]:
