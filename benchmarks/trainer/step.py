@@ -36,7 +36,7 @@ def stepper(method, model, side, batch, classes, noise):
     with tracked_accelerator(settings, None) as accelerator:
         loop = Loop(classifier, run.method, run.recipe, settings, accelerator)
     loop.objective.train()
-    return lambda: loop._step([Pass(torch.arange(batch), 1.0)], repeat(pixels))
+    return lambda: loop._step([Pass(torch.arange(batch), 1.0)], repeat((pixels,) * run.method.views))
 
 
 def main(threads: int = 1):

@@ -31,9 +31,12 @@ IMAGES_PER_WORKER = 256  # With fewer, starting the process costs more than it s
 MOST_FAULTS = 10  # The search for unreadable images ends at this many.
 
 
-def draw_epoch(count: int, seed: int, epoch: int, flip: bool) -> tuple[Tensor, np.ndarray]:
-    """An epoch's order, and for each image `[5]`: four numbers for its crop, and a mirror flag."""
-    rng = np.random.default_rng([seed, epoch])
+def draw_epoch(count: int, seed: int, epoch: int, flip: bool, view: int = 0) -> tuple[Tensor, np.ndarray]:
+    """An epoch's order, and for each image `[5]`: four numbers for its crop, and a mirror flag.
+
+    Each `view` has numbers of its own.
+    """
+    rng = np.random.default_rng([seed, epoch, view])
     order, draws = rng.permutation(count), rng.random((count, 5), dtype=np.float32)
     draws[:, 4] = flip & (draws[:, 4] < 0.5)
     return torch.from_numpy(order), draws

@@ -36,10 +36,13 @@ class Classifier(nn.Module):
     def mixed_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def inputs(self, pixels: Tensor) -> Tensor:
+        """What the model takes."""
         inputs = self.card.normalise(pixels.to(self.device, non_blocking=True))
-        if inputs.dim() == 4:
-            inputs = inputs.contiguous(memory_format=self.memory_format)
+        return inputs.contiguous(memory_format=self.memory_format) if inputs.dim() == 4 else inputs
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        inputs = self.inputs(pixels)
         with self.mixed_precision():
             return self.model(inputs).float()
 

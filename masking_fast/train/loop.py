@@ -29,6 +29,9 @@ from masking_fast.train.settings import Settings
 CHECK_EVERY = 20  # Steps between looks at the loss and the clock. Each makes the host wait for a GPU.
 BATCH_NORM_MEMORY = 100  # In a run of fewer steps, BatchNorm's running statistics lag behind the weights.
 
+Views = tuple[Tensor, ...]
+"""The pixels of one batch, in each of the crops that the method asks for."""
+
 
 @dataclass
 class Position:
@@ -45,15 +48,12 @@ class Objective(nn.Module):
 
     def __init__(self, classifier: Classifier, method: Method) -> None:
         super().__init__()
+        method.prepare(classifier)
         self.classifier, self.method = classifier, method.to(classifier.device)
 
-    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
-        outputs, labels = self.classifier(pixels), labels.to(self.classifier.device, non_blocking=True)
-        if not self.classifier.fused:
-            return self.method(outputs, labels)
-        [head], criterion = self.classifier.fused, self.method.fusable
-        with self.classifier.mixed_precision():
-            return criterion.fused(outputs, head.weight, head.bias, labels)  # type: ignore[union-attr]
+    def forward(self, views: Views, labels: Tensor, done: float) -> Tensor:
+        labels = labels.to(self.classifier.device, non_blocking=True)
+        return self.method.loss(self.classifier, views, labels, done)
 
 
 class Loop:
@@ -125,11 +125,14 @@ class Loop:
     def _train_epoch(
         self, images: Pipeline, epoch: int, save: Callable[[dict[str, Any]], None]
     ) -> Iterator[None]:
-        order, draws = draw_epoch(len(self.labels), self.settings.seed, epoch, self.settings.flip)
-        plan = self._plan(order)
+        drawn = len(self.labels), self.settings.seed, epoch, self.settings.flip
+        orders, draws = zip(
+            *(draw_epoch(*drawn, view) for view in range(self.objective.method.views)), strict=True
+        )
+        plan = self._plan(orders[0])
         batches = [[rows for rows, _ in passes] for passes in plan]
         first = self.position.step - (epoch - 1) * self.steps_per_epoch
-        pixels = images.augmented(list(chain(*batches[first:])), draws)
+        pixels = zip(*(images.augmented(list(chain(*batches[first:])), own) for own in draws), strict=True)
         self.objective.train()
         losses: list[Tensor] = []
         for step, passes in enumerate(plan[first:], start=first + 1):
@@ -141,9 +144,9 @@ class Loop:
             yield
         if epoch == self.recipe.epochs and self.steps < BATCH_NORM_MEMORY:
             self._seed(0)
-            update_bn(images.augmented(list(chain(*batches)), draws), self.objective.classifier)
+            update_bn(images.augmented(list(chain(*batches)), draws[0]), self.objective.classifier)
 
-    def _step(self, passes: list[Pass], pixels: Iterator[Tensor]) -> list[Tensor]:
+    def _step(self, passes: list[Pass], pixels: Iterator[Views]) -> list[Tensor]:
         """One update. Returns, for each pass, its loss summed over its images."""
         factor = self.recipe.rate_factor(self.position.step, self.steps, self.steps_per_epoch)
         for group, peak in zip(self._groups(), self.peak_rates, strict=True):
@@ -152,7 +155,7 @@ class Loop:
         losses = []
         for number, (rows, weight) in enumerate(passes, start=1):
             with nullcontext() if number == len(passes) else self.accelerator.no_sync(self.replica):
-                loss = self.replica(next(pixels), self.labels[rows])
+                loss = self.replica(next(pixels), self.labels[rows], self.position.step / self.steps)
                 self.scaler.scale(loss * weight).backward()
             losses.append(loss.detach() * len(rows))
         for optimizer in self.optimizers:

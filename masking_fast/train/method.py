@@ -1,6 +1,7 @@
 """What the loop asks of a training method."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -14,6 +15,7 @@ from masking_fast.data.noise import corrupt, named_noise
 from masking_fast.data.taxonomies import read_taxonomy
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Mask
+from masking_fast.train.classifier import Classifier
 from masking_fast.train.settings import Settings
 from masking_fast.transition import Transition
 
@@ -63,9 +65,12 @@ class Method(nn.Module, ABC):
     """Whether its classifier predicts the given label, and not the true class."""
     default_estimate: ClassVar[str | None] = None
     """If set, the method starts from a `noisy` run's weights and its estimate of the transition."""
+    views: ClassVar[int] = 1
+    """How many crops of each image its `loss` is given."""
 
     def __init_subclass__(cls) -> None:
-        if "forward" in vars(cls) and "fusable" not in vars(cls):  # Its parent's would train another loss.
+        own = vars(cls).keys()
+        if own & {"forward", "loss"} and "fusable" not in own:  # Its parent's would train another loss.
             cls.fusable = Method.fusable  # type: ignore[method-assign]
 
     def __init__(self, task: Task) -> None:
@@ -75,6 +80,15 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The batch's mean loss."""
+
+    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: float) -> Tensor:
+        """The same from pixels, for a method that needs more than logits. `done` is as in `after_step`."""
+        outputs = classifier(views[0])
+        if not classifier.fused:
+            return self(outputs, labels)
+        [head] = classifier.fused
+        with classifier.mixed_precision():
+            return self.fusable.fused(outputs, head.weight, head.bias, labels)  # type: ignore[union-attr]
 
     @abstractmethod
     def transition(self) -> Transition:
@@ -91,6 +105,9 @@ class Method(nn.Module, ABC):
 
     def start_from(self, estimate: Tensor) -> None:
         """Receives the noisy run's `[C, C]` log-probabilities before the first step."""
+
+    def prepare(self, classifier: Classifier) -> None:
+        """Receives the classifier before the first step, and before a checkpoint is loaded."""
 
     def optimizers(self, steps: int) -> list[optim.Optimizer]:
         """For its own parameters, in a run of `steps`. The loop steps and schedules them."""

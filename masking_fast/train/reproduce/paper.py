@@ -31,6 +31,9 @@ class Variant:
 
 VARIANTS = {
     "noisy": Variant("noisy", published_as="noisy"),
+    "mean-teacher": Variant("mean-teacher"),
+    "vat": Variant("vat"),
+    "mentornet": Variant("mentornet"),
     "f-correction-anchor": Variant("f-correction", "anchor", "F-correction"),
     "f-correction-percentile": Variant("f-correction", "percentile"),
     "s-adaptation-anchor": Variant("s-adaptation", "anchor", "S-adaptation"),

@@ -15,6 +15,9 @@ Runs = dict[str, list[dict[str, Any]]]
 
 COLOURS = {
     "noisy": "#7f7f7f",
+    "mean-teacher": "#8c6d31",
+    "vat": "#bcbd22",
+    "mentornet": "#9edae5",
     "f-correction": "#0072b2",
     "s-adaptation": "#56b4e9",
     "masking-gan": "#cc79a7",
