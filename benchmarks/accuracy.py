@@ -1,72 +1,186 @@
-"""The accuracy table of docs/accuracy.md: `python -m benchmarks.accuracy CIFAR10 CIFAR100`.
+"""The CIFAR tables of docs/accuracy.md: `python -m benchmarks.accuracy CIFAR10 CIFAR100 CIFAR10N`.
 
-Each figure is one `masking-fast train` on one thread. Runs that have finished are not repeated.
+Each figure is a `masking-fast train` run. Several share the device, and finished ones are not repeated.
 """
 
+import csv
+import gzip
 import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Annotated
+from statistics import mean, stdev
+from typing import Annotated, NamedTuple
 
+import torch
 import typer
+from rich.console import Console
+from rich.progress import Progress
 
 from benchmarks.table import print_head, print_row
+from masking_fast.data.sources import read_dataset
+from masking_fast.train.folder import MASK, METRICS
+from masking_fast.train.loader import Loader
+from masking_fast.train.reproduce import report
+from masking_fast.train.reproduce.paper import COMPARISONS, VARIANTS
+from masking_fast.train.run import train_in
+from masking_fast.train.settings import Settings
 
-# The data set (0 or 1), the noise and the mask.
-ROWS = [
-    (0, "column", "column"),
-    (1, "block", "block"),
-    (0, "tridiagonal", "tridiagonal"),
-    (0, None, "tridiagonal"),
-    (0, None, "column"),
-    (1, None, "block"),
+# The data, and the noise or the column of CIFAR-10N that its labels have.
+CASES = {
+    "cifar10-column": ("cifar10", "column", None),
+    "cifar10-tridiagonal": ("cifar10", "tridiagonal", None),
+    "cifar100-block": ("cifar100", "block", None),
+    "cifar10n-worst": ("cifar10", None, "worst"),
+    "cifar10n-random1": ("cifar10", None, "random1"),
+}
+HUMAN = [case for case, (_, _, column) in CASES.items() if column]
+DRAWN = [case for case in CASES if case not in HUMAN]
+CLEAN = {"cifar10": ("cifar10", None, None), "cifar100": ("cifar100", None, None)}
+PLUS, NO_MASK, LONGER = "masking-plus", "none", 4
+# Clean labels, wrong masks and missing ones.
+DOUBTS = [
+    ("cifar10", NO_MASK),
+    ("cifar100", "block"),
+    ("cifar10n-worst", "tridiagonal"),
+    ("cifar10-tridiagonal", "column"),
 ]
+FROM_NOISY = ["f-correction-percentile", "s-adaptation-percentile", "masking-gan"]
+ROWS = ["noisy", "mean-teacher", "vat", "mentornet", *FROM_NOISY, "masking-elbo", "masking", PLUS, "oracle"]
 
 
-def options(method, noise, mask):
-    """None where the run makes no sense. With no noise, cross-entropy needs no mask and serves every row."""
-    if noise is not None:
-        return ["--method", method, "--noise", noise]
-    return {"masking": ["--method", method, "--mask", mask], "noisy": ["--method", method]}.get(method)
+class Run(NamedTuple):
+    case: str
+    variant: str
+    seed: int = 0
+    longer: int = 1
+    mask: str | None = None
+
+    def folder(self, out):
+        name = self.variant if self.mask is None else f"{self.variant}-mask-{self.mask}"
+        return out / f"epochs-x{self.longer}" / self.case / f"seed-{self.seed}" / name
 
 
-def train(data, arguments, out):
-    folder = out / "-".join([data.name, *(word.lstrip("-") for word in arguments)])
-    if not (folder / "metrics.json").exists():
-        command = [sys.executable, "-m", "masking_fast", "train", data, "--out", folder, *arguments]
-        subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=sys.stderr)
-    return json.loads((folder / "metrics.json").read_text())
+def chains():
+    """The runs of a chain are made in turn, as the later ones read the first's folder. Long ones lead."""
+    for case in CASES:
+        yield [Run(case, name) for name in ["noisy", *["masking"] * (case in HUMAN), *FROM_NOISY]]
+    for case in [*CASES, *CLEAN]:
+        yield [Run(case, "noisy" if case in CLEAN else PLUS, longer=LONGER)]
+    yield from (
+        [run]
+        for run in (Run("cifar10", PLUS, longer=LONGER), Run("cifar10-column", "masking", longer=LONGER))
+    )
+    yield from ([Run(case, "noisy", longer=LONGER)] for case in HUMAN)
+    for seed in range(3):
+        yield from ([Run(case, PLUS, seed)] for case in CASES)
+        yield from ([Run(case, "noisy", seed)] for case in CLEAN)
+    yield from ([Run(case, PLUS, mask=mask)] for case, mask in DOUBTS)
+    for name in ("vat", "mean-teacher", "mentornet"):
+        yield from ([Run(case, name)] for case in CASES)
+    yield from ([Run(case, "masking")] for case in DRAWN)
+    yield from ([Run(case, "noisy", seed)] for case in HUMAN for seed in (1, 2))
+    yield from ([Run(case, "masking-elbo")] for case in CASES)
+    for name, seed in [("oracle", 0), ("masking", 1), ("masking", 2), ("noisy", 1), ("noisy", 2)]:
+        yield from ([Run(case, name, seed)] for case in DRAWN)
+
+
+@cache
+def loader():
+    torch.set_num_threads(1)
+    return Loader(Progress(disable=True, console=Console(quiet=True)), workers=0)
+
+
+dataset_of = cache(read_dataset)
+
+
+def train(chain, base, folders, out):
+    for run in chain:
+        data, noise, column = (CASES | CLEAN)[run.case]
+        settings = replace(
+            base,
+            data=str(folders[data]),
+            labels=column and str(out / f"{column}.csv"),
+            noise=noise,
+            mask=None if run.mask == NO_MASK else run.mask,
+            epochs=base.epochs * run.longer,
+            seed=run.seed,
+        )
+        settings = VARIANTS[run.variant].settings(settings, Run(run.case, "noisy").folder(out))
+        proposed = Run(run.case, "masking").folder(out) / MASK
+        if run.variant in ("masking-gan", "masking-elbo") and proposed.exists():  # Theirs would be the same.
+            settings = replace(settings, mask=str(proposed))
+        if not (run.folder(out) / METRICS).exists():
+            dataset = dataset_of(settings.data, settings.labels, settings.train_limit)
+            train_in(run.folder(out), dataset, settings, loader())
+
+
+def write_labels(cifar10n, out):
+    with gzip.open(cifar10n, "rt") as file:
+        rows = list(csv.DictReader(file))
+    out.mkdir(parents=True, exist_ok=True)
+    for column in (CASES[case][2] for case in HUMAN):
+        lines = (f"{row['path']},{row[column]}\n" for row in rows)
+        (out / f"{column}.csv").write_text("path,label\n" + "".join(lines))
+
+
+def finished(run, out):
+    """The metrics of each seed that has been run."""
+    files = (run._replace(seed=seed).folder(out) / METRICS for seed in range(3))
+    return [json.loads(file.read_text()) for file in files if file.exists()]
+
+
+def print_tables(out):
+    def cell(run):
+        found = [100 * metrics["test_accuracy"] for metrics in finished(run, out)]
+        return f"{mean(found):.1f}" + (f" ± {stdev(found):.1f}" if found[1:] else "") if found else ""
+
+    for longer, rows in [(1, ROWS), (LONGER, ["noisy", "masking", PLUS])]:
+        print_head("method", *CASES)
+        for name in rows:
+            print_row(f"`{name}`", *(cell(Run(case, name, longer=longer)) for case in CASES))
+        print_row("`clean`", *(cell(Run(data, "noisy", longer=longer)) for data, _, _ in CASES.values()))
+        print()
+    print_head("labels", "mask", "`noisy`", f"`{PLUS}`")
+    for case, mask in DOUBTS:
+        print_row(case, mask, cell(Run(case, "noisy")), cell(Run(case, PLUS, mask=mask)))
+    print_row(
+        "cifar10, longer", NO_MASK, *(cell(Run("cifar10", name, longer=LONGER)) for name in ("noisy", PLUS))
+    )
+
+
+def draw_curves(out):
+    panels = []
+    for case in DRAWN:
+        runs = {name: Run(case, name) for name in ROWS} | {"clean": Run(CASES[case][0], "noisy")}
+        found = {name: seeds for name, run in runs.items() if (seeds := finished(run, out))}
+        panels.append((COMPARISONS[case], found))
+    (out / "curves.png").write_bytes(report.curves(panels))
 
 
 def main(
     cifar10: Path,
     cifar100: Path,
+    cifar10n: Annotated[Path, typer.Argument(help="A gzipped table with the columns path, worst, random1.")],
     out: Path = Path("build/accuracy"),
-    seed: int = 0,
-    jobs: Annotated[int, typer.Option(help="Runs at a time.")] = 2,
+    epochs: int = 12,
+    batch_size: int = 512,
+    train_limit: int | None = None,
+    jobs: Annotated[int, typer.Option(help="Runs at a time. With 0, the finished ones are reported.")] = 12,
 ):
-    datasets, runs, table = (cifar10, cifar100), {}, {}
-    with ThreadPoolExecutor(jobs) as pool:
-        for row in ROWS:
-            for method in ("masking", "oracle", "noisy"):
-                if arguments := options(method, *row[1:]):
-                    key = datasets[row[0]], (*arguments, "--seed", str(seed))
-                    table[row, method] = runs[key] = runs.get(key) or pool.submit(train, *key, out)
-
-    def cell(row, method, figure="test_accuracy", form=".1%"):
-        value = table[row, method].result()[figure] if (row, method) in table else None
-        return "" if value is None else format(value, form)
-
-    print_head(
-        "data", "noise", "mask", "cross-entropy", "true transition", "`MaskingLoss`", "total variation"
-    )
-    for row in ROWS:
-        figures = [cell(row, method) for method in ("noisy", "oracle", "masking")]
-        names = datasets[row[0]].name, row[1] or "none", row[2]
-        print_row(*names, *figures, cell(row, "masking", "transition_error", ".3f"))
+    if jobs:
+        write_labels(cifar10n, out)
+        base = Settings(model="small-cnn", epochs=epochs, batch_size=batch_size, train_limit=train_limit)
+        folders = {"cifar10": cifar10, "cifar100": cifar100}
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+            started = {pool.submit(train, chain, base, folders, out): chain for chain in chains()}
+            for job in as_completed(started):
+                if error := job.exception():
+                    typer.echo(f"{started[job]} failed: {error!r}", err=True)
+    print_tables(out)
+    draw_curves(out)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from masking_fast.head import LinearMaskingLoss
     from masking_fast.loss import MaskingLoss
     from masking_fast.mask import Mask
+    from masking_fast.plus import MaskingPlus
     from masking_fast.sharded import ShardedLinearMaskingLoss
     from masking_fast.transition import Transition
 
@@ -28,6 +29,7 @@ __all__ = [
     "LinearMaskingLoss",
     "Mask",
     "MaskingLoss",
+    "MaskingPlus",
     "ShardedLinearMaskingLoss",
     "Transition",
     "advise_from_trusted",
@@ -45,6 +47,7 @@ _MODULES = {
     "LinearMaskingLoss": "head",
     "Mask": "mask",
     "MaskingLoss": "loss",
+    "MaskingPlus": "plus",
     "ShardedLinearMaskingLoss": "sharded",
     "Transition": "transition",
     "advise_from_trusted": "audit.advice",

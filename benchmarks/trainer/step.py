@@ -25,18 +25,23 @@ CASES = [
 ]
 
 
+def loop_for(settings, side, count, classes):
+    """The trainer's loop, on `count` random images."""
+    pixels = torch.randint(256, (count, side, side, 3), dtype=torch.uint8)
+    split = Split([str(row) for row in range(count)], list(pixels.numpy()), torch.arange(count) % classes)
+    run = Experiment(Dataset([str(number) for number in range(classes)], split, split), settings)
+    classifier = Classifier(run.model, run.card, run.recipe.precision, run.recipe.batch_size)
+    with tracked_accelerator(settings, None) as accelerator:
+        return Loop(classifier, run.method, run.recipe, settings, accelerator)
+
+
 def stepper(method, model, side, batch, classes, noise):
     """One update on pixels that are ready, so that no input pipeline dilutes the difference."""
-    pixels = torch.randint(256, (batch, side, side, 3), dtype=torch.uint8)
-    split = Split([str(row) for row in range(batch)], list(pixels.numpy()), torch.arange(batch) % classes)
-    dataset = Dataset([str(number) for number in range(classes)], split, split)
     settings = Settings(method=method, noise=noise, model=model, batch_size=batch, epochs=100_000)
-    run = Experiment(dataset, settings)
-    classifier = Classifier(run.model, run.card, run.recipe.precision, batch)
-    with tracked_accelerator(settings, None) as accelerator:
-        loop = Loop(classifier, run.method, run.recipe, settings, accelerator)
+    loop = loop_for(settings, side, batch, classes)
     loop.objective.train()
-    return lambda: loop._step([Pass(torch.arange(batch), 1.0)], repeat((pixels,) * run.method.views))
+    pixels = torch.randint(256, (batch, side, side, 3), dtype=torch.uint8)
+    return lambda: loop._step([Pass(torch.arange(batch), 1.0)], repeat((pixels,)))
 
 
 def main(threads: int = 1):

@@ -44,6 +44,7 @@ class Result:
     transition: Transition
     findings: Findings
     metrics: dict[str, Any]
+    learned_mask: Mask | None = None
 
 
 class Experiment:
@@ -154,7 +155,9 @@ class Experiment:
         transition = self.method.transition()
         findings = audit_run(classifier, images, self.method, transition)
         metrics = self._metrics(loop.position, transition, bool(classifier.fused))
-        return Result(self.split, model.eval(), self.card, transition, findings, metrics)
+        return Result(
+            self.split, model.eval(), self.card, transition, findings, metrics, self.method.learned_mask()
+        )
 
     def _metrics(self, position: Position, transition: Transition, fused: bool) -> dict[str, Any]:
         dataset, noise, world = self.dataset, self.task.noise, ranks.world()

@@ -33,7 +33,6 @@ def audit_run(classifier: Classifier, images: Pipeline, method: Method, transiti
         Mask.identity(classifier.card.classes),
     )
     trusted = method.default_estimate is None and not method.predicts_labels
-    found = examine(
-        listed, identity, method.task.mask, method.predicts_labels, transition if trusted else None
-    )
+    mask = method.task.mask or method.learned_mask()
+    found = examine(listed, identity, mask, method.predicts_labels, transition if trusted else None)
     return replace(found, advice=replace(found.advice, drop=torch.zeros_like(found.advice.drop)))

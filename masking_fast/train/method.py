@@ -61,6 +61,8 @@ class Method(nn.Module, ABC):
     """
 
     uses_mask: ClassVar[bool] = False
+    learns_mask_up_to: ClassVar[int] = 0
+    """With no more classes than this, it needs no mask to be named or proposed."""
     predicts_labels: ClassVar[bool] = False
     """Whether its classifier predicts the given label, and not the true class."""
     default_estimate: ClassVar[str | None] = None
@@ -93,6 +95,10 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def transition(self) -> Transition:
         """How the method now believes that labels flip."""
+
+    def learned_mask(self) -> Mask | None:
+        """The mask that it has learned, if it was given none."""
+        return None
 
     @property
     def fusable(self) -> MaskingLoss | None:

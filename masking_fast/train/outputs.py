@@ -12,7 +12,7 @@ from masking_fast.data.files import write_whole
 from masking_fast.data.images import thumbnail
 from masking_fast.data.tables import table_bytes
 from masking_fast.train.experiment import Result
-from masking_fast.train.folder import LABELS, METRICS, MODEL
+from masking_fast.train.folder import LABELS, MASK, METRICS, MODEL
 from masking_fast.train.weights import serialise_classifier
 
 
@@ -20,6 +20,8 @@ def save(result: Result, folder: Path) -> None:
     """metrics.json comes last, so that it marks a complete run."""
     write_whole(folder / MODEL, serialise_classifier(result.model, result.card))
     write_whole(folder / LABELS, _labels(result))
+    if result.learned_mask is not None:
+        result.learned_mask.to_file(folder / MASK)
     metrics = result.metrics
     subject = subject_of(
         result.split, result.card.classes, metrics["settings"]["data"], f"a {metrics['method']} run"

@@ -10,7 +10,7 @@ from masking_fast.mask import Mask
 from masking_fast.train import outputs, ranks
 from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment
-from masking_fast.train.folder import MODEL, RunFolder
+from masking_fast.train.folder import MASK, MODEL, RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.method import names_a_mask
 from masking_fast.train.methods import method_class
@@ -38,8 +38,10 @@ def load_data(settings: Settings) -> Dataset:
 def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> dict[str, Any]:
     """Start, continue or find finished the run in `out`, and return its metrics."""
     folder, log = RunFolder(out), loader.progress.console.print
-    learns_mask = method_class(settings.method).uses_mask and not names_a_mask(dataset, settings)
-    experiment = Experiment(dataset, settings, Mask.identity(dataset.classes) if learns_mask else None)
+    kind = method_class(settings.method)
+    needs_mask = kind.uses_mask and len(dataset.classes) > kind.learns_mask_up_to
+    proposes = needs_mask and not names_a_mask(dataset, settings)
+    experiment = Experiment(dataset, settings, Mask.identity(dataset.classes) if proposes else None)
 
     def noisy_model(place: Path, data: Dataset) -> bytes:
         train_in(place, data, experiment.noisy_settings(), loader)
@@ -56,12 +58,14 @@ def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) ->
         if (metrics := folder.metrics()) is not None:
             log(f"the run in {out} is finished already")
             return metrics
-        if learns_mask:
+        if proposes:
             experiment = Experiment(dataset, settings, learned_mask(out, experiment, loader, noisy_model))
         for line in _summary(experiment):
             log(line)
         result = experiment.run(loader, folder, start, log)
         ranks.on_main(lambda: outputs.save(result, out))
+        if result.learned_mask is not None:
+            log(f"the learned mask is in {out / MASK}: review it, and hand it to --mask in a new run")
     return result.metrics
 
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from masking_fast.backends.reference import log_transition
 from masking_fast.mask import Mask
+from masking_fast.plus import MOST_FULL_CLASSES
 from masking_fast.transition import Transition
 
-MOST_FULL_CLASSES = 100
 SAMPLED_PER_ROW = 8
 LEAK = 0.02
 

@@ -9,10 +9,8 @@ from masking_fast.teacher import Teacher
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.methods.noisy import Noisy
 
-WEIGHT, RAMP = (
-    10.0,
-    0.5,
-)  # Of the squared distance between the two, and the share of the run that it grows for.
+WEIGHT = 4.0  # Of the squared distance between the two predictions.
+RAMP = 0.5  # The share of the run in which that weight grows.
 
 
 class MeanTeacher(Noisy):
@@ -24,7 +22,7 @@ class MeanTeacher(Noisy):
     def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: float) -> Tensor:
         logits = classifier(views[0])
         with classifier.mixed_precision():
-            taught = self.teacher(classifier.model, classifier.inputs(views[1]), done)
+            taught = self.teacher(classifier.inputs(views[1]), done)
         distance = (logits.softmax(1) - taught.softmax(1)).square().sum(1).mean()
         return self(logits, labels) + WEIGHT * math.exp(-5 * max(0, 1 - done / RAMP) ** 2) * distance
 

@@ -14,7 +14,7 @@ from masking_fast.train.classifier import Classifier
 from masking_fast.train.method import Task
 from masking_fast.train.methods.noisy import Noisy
 
-PERCENTILE, SLOPE, DECAY = 0.7, 1.0, 0.95
+PERCENTILE, SLOPE, DECAY = 0.75, 1.0, 0.95
 BURN_IN = 0.2  # The share of the run in which all samples count alike.
 
 

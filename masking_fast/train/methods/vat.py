@@ -11,7 +11,7 @@ from masking_fast.train.classifier import Classifier
 from masking_fast.train.methods.noisy import Noisy
 
 # As shares of the length of an input. A shorter probe would be lost in 16-bit arithmetic.
-RADIUS, PROBE = 0.04, 0.01
+RADIUS, PROBE = 0.01, 0.01
 
 
 class Vat(Noisy):

@@ -42,6 +42,7 @@ VARIANTS = {
     "masking-elbo": Variant("masking-elbo"),
     "masking": Variant("masking", published_as="MASKING"),
     "masking-twice": Variant("masking", twice=True),
+    "masking-plus": Variant("masking-plus"),
     "oracle": Variant("oracle"),
     "clean": Variant("clean", published_as="clean"),
 }

@@ -23,6 +23,7 @@ COLOURS = {
     "masking-gan": "#cc79a7",
     "masking-elbo": "#e69f00",
     "masking": "#d55e00",
+    "masking-plus": "#6a3d9a",
     "oracle": "#009e73",
     "clean": "#000000",
 }
@@ -83,7 +84,7 @@ def curves(panels: list[tuple[Comparison, Runs]]) -> bytes:
             colour = COLOURS[variant.method]
             axes.fill_between(epochs, accuracy.min(0), accuracy.max(0), color=colour, alpha=0.12, linewidth=0)
             style = ".--" if variant.estimate == "percentile" or variant.twice else ".-"
-            width = 2.4 if variant.method == "masking" else 1.3
+            width = 2.4 if variant.method in ("masking", "masking-plus") else 1.3
             axes.plot(epochs, accuracy.mean(0), style, color=colour, lw=width, markevery=[-1], label=name)
         axes.set(title=comparison.title, xlabel="epoch", ylabel="test accuracy (%)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -1,0 +1,37 @@
+"""MASKING with a teacher: one run with `MaskingPlus`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from masking_fast import plus
+from masking_fast.mask import Mask
+from masking_fast.train.classifier import Classifier
+from masking_fast.train.method import Method
+from masking_fast.transition import Transition
+
+
+class MaskingPlus(Method):
+    uses_mask = True
+    learns_mask_up_to = plus.MOST_FULL_CLASSES
+    views = 2
+
+    def prepare(self, classifier: Classifier) -> None:
+        self.plus = plus.MaskingPlus(classifier.model, self.task.mask or self.task.dataset.classes)
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.plus.criterion(logits, labels)
+
+    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: float) -> Tensor:
+        logits, other_view = classifier(views[0]), classifier.inputs(views[1])
+        with classifier.mixed_precision():
+            return self.plus(logits, labels, other_view, done)
+
+    def transition(self) -> Transition:
+        return self.plus.transition()
+
+    def learned_mask(self) -> Mask | None:
+        return self.plus.learned_mask() if self.task.mask is None else None
+
+
+METHOD = MaskingPlus
