@@ -40,6 +40,8 @@ HUMAN = [case for case, (_, _, column) in CASES.items() if column]
 DRAWN = [case for case in CASES if case not in HUMAN]
 CLEAN = {"cifar10": ("cifar10", None, None), "cifar100": ("cifar100", None, None)}
 PLUS, NO_MASK, LONGER = "masking-plus", "none", 4
+SEEDS, WORST = range(3), "cifar10n-worst"
+LONG = [*DRAWN, WORST]
 # Clean labels, wrong masks and missing ones.
 DOUBTS = [
     ("cifar10", NO_MASK),
@@ -67,24 +69,21 @@ def chains():
     """The runs of a chain are made in turn, as the later ones read the first's folder. Long ones lead."""
     for case in CASES:
         yield [Run(case, name) for name in ["noisy", *["masking"] * (case in HUMAN), *FROM_NOISY]]
-    for case in [*CASES, *CLEAN]:
-        yield [Run(case, "noisy" if case in CLEAN else PLUS, longer=LONGER)]
-    yield from (
-        [run]
-        for run in (Run("cifar10", PLUS, longer=LONGER), Run("cifar10-column", "masking", longer=LONGER))
-    )
-    yield from ([Run(case, "noisy", longer=LONGER)] for case in HUMAN)
-    for seed in range(3):
-        yield from ([Run(case, PLUS, seed)] for case in CASES)
-        yield from ([Run(case, "noisy", seed)] for case in CLEAN)
-    yield from ([Run(case, PLUS, mask=mask)] for case, mask in DOUBTS)
-    for name in ("vat", "mean-teacher", "mentornet"):
-        yield from ([Run(case, name)] for case in CASES)
-    yield from ([Run(case, "masking")] for case in DRAWN)
-    yield from ([Run(case, "noisy", seed)] for case in HUMAN for seed in (1, 2))
-    yield from ([Run(case, "masking-elbo")] for case in CASES)
-    for name, seed in [("oracle", 0), ("masking", 1), ("masking", 2), ("noisy", 1), ("noisy", 2)]:
-        yield from ([Run(case, name, seed)] for case in DRAWN)
+    groups = [
+        [Run(case, PLUS, longer=LONGER) for case in LONG],
+        [Run(case, "noisy", longer=LONGER) for case in [*CLEAN, WORST]],
+        [Run(case, PLUS, seed) for seed in SEEDS for case in CASES],
+        [Run(case, "vat") for case in HUMAN],
+        [Run(case, "noisy", seed) for seed in SEEDS for case in CLEAN],
+        [Run(case, PLUS, mask=mask) for case, mask in DOUBTS],
+        [Run(case, "masking") for case in DRAWN],
+        [Run(case, name) for name in ("mean-teacher", "mentornet") for case in CASES],
+        [Run(case, "noisy", seed) for seed in SEEDS[1:] for case in HUMAN],
+        [Run(case, "masking-elbo") for case in CASES],
+        [Run(case, name) for name in ("vat", "oracle") for case in DRAWN],
+        [Run(case, name, seed) for name in ("masking", "noisy") for seed in SEEDS[1:] for case in DRAWN],
+    ]
+    yield from ([run] for group in groups for run in group)
 
 
 @cache
@@ -128,7 +127,7 @@ def write_labels(cifar10n, out):
 
 def finished(run, out):
     """The metrics of each seed that has been run."""
-    files = (run._replace(seed=seed).folder(out) / METRICS for seed in range(3))
+    files = (run._replace(seed=seed).folder(out) / METRICS for seed in SEEDS)
     return [json.loads(file.read_text()) for file in files if file.exists()]
 
 
@@ -137,7 +136,7 @@ def print_tables(out):
         found = [100 * metrics["test_accuracy"] for metrics in finished(run, out)]
         return f"{mean(found):.1f}" + (f" ± {stdev(found):.1f}" if found[1:] else "") if found else ""
 
-    for longer, rows in [(1, ROWS), (LONGER, ["noisy", "masking", PLUS])]:
+    for longer, rows in [(1, ROWS), (LONGER, ["noisy", PLUS])]:
         print_head("method", *CASES)
         for name in rows:
             print_row(f"`{name}`", *(cell(Run(case, name, longer=longer)) for case in CASES))
@@ -146,9 +145,6 @@ def print_tables(out):
     print_head("labels", "mask", "`noisy`", f"`{PLUS}`")
     for case, mask in DOUBTS:
         print_row(case, mask, cell(Run(case, "noisy")), cell(Run(case, PLUS, mask=mask)))
-    print_row(
-        "cifar10, longer", NO_MASK, *(cell(Run("cifar10", name, longer=LONGER)) for name in ("noisy", PLUS))
-    )
 
 
 def draw_curves(out):
@@ -165,7 +161,7 @@ def main(
     cifar100: Path,
     cifar10n: Annotated[Path, typer.Argument(help="A gzipped table with the columns path, worst, random1.")],
     out: Path = Path("build/accuracy"),
-    epochs: int = 12,
+    epochs: int = 10,
     batch_size: int = 512,
     train_limit: int | None = None,
     jobs: Annotated[int, typer.Option(help="Runs at a time. With 0, the finished ones are reported.")] = 12,

@@ -61,7 +61,10 @@ def assert_same_state(one, other):
 
 
 def test_every_example_is_run():
-    assert sorted(path.stem for path in examples_driver.EXAMPLES.glob("*.py")) == sorted(NAMES)
+    """test_plus.py runs the last."""
+    assert sorted(path.stem for path in examples_driver.EXAMPLES.glob("*.py")) == sorted(
+        [*NAMES, "masking_plus"]
+    )
 
 
 @each_example

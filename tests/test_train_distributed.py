@@ -31,7 +31,7 @@ pytestmark = pytest.mark.skipif(not dist.is_gloo_available(), reason="torch was 
 
 COMMON = ["--noise", "tridiagonal", "--epochs", 2, "--precision", "fp32", "--checkpoint-every", 0]
 WITHOUT_BATCH_NORM = [*COMMON, "--model", "paper-cnn", "--lr", 0.01]
-COMPARED, RESUMED = ["masking", "s-adaptation"], ["masking", "masking-gan"]
+COMPARED, RESUMED = ["masking", "s-adaptation"], ["masking", "masking-gan", "masking-plus", "mentornet"]
 
 
 def on_each_machine(data, broken):
@@ -42,9 +42,11 @@ def on_each_machine(data, broken):
     for method in RESUMED:
         options = [data, "--method", method, *COMMON, "--model", "tiny-cnn", "--batch-size", 4]
         succeed("train", *options, "--out", f"unbroken-{method}")
-        with stopped_after(9 if method == "masking" else 15):
+        with stopped_after(15 if method == "masking-gan" else 9):
             command("train", *options, "--out", f"resumed-{method}")
         succeed("train", *options, "--out", f"resumed-{method}")
+    for method in ("vat", "mean-teacher"):
+        succeed("train", data, "--out", method, "--method", method, *COMMON, "--model", "tiny-cnn")
     errors = [
         command("train", data, "--out", "masking", *COMMON).stderr,
         command("train", broken, "--out", "broken", *COMMON, "--image-size", 72).stderr,
@@ -121,6 +123,12 @@ def test_each_test_image_counts_once(root):
 @pytest.mark.parametrize("method", RESUMED)
 def test_a_stopped_run_ends_as_an_unbroken_one(root, method):
     assert_same_run(root / f"0/resumed-{method}", root / f"0/unbroken-{method}")
+
+
+@pytest.mark.parametrize("method", ["vat", "mean-teacher"])
+def test_methods_of_several_passes_train_on_two_processes(root, method):
+    metrics = metrics_of(root / "0" / method)
+    assert (metrics["processes"], metrics["epochs"]) == (2, 2)
 
 
 def test_only_the_first_machine_writes(root):

@@ -1,9 +1,11 @@
 """Each of the paper's methods, against its definition."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from kit.trainer import (
     command,
     error_of,
@@ -15,11 +17,12 @@ from kit.trainer import (
     write_class_folders,
 )
 
+from masking_fast.mask import Mask
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.method import Task
-from masking_fast.train.methods import method_class
+from masking_fast.train.methods import mean_teacher, method_class, vat
 from masking_fast.train.run import train_in
 from masking_fast.train.settings import Settings
 
@@ -58,9 +61,7 @@ def test_the_elbo_has_its_structure_term_on_a_wider_support():
     with torch.no_grad():
         method.theta.normal_()
     s, mask = method.transition().to_dense(), method.mask.to_dense().float()
-    structure = torch.nn.functional.binary_cross_entropy_with_logits(
-        (s - 0.05) / 0.005, mask, reduction="sum"
-    )
+    structure = F.binary_cross_entropy_with_logits((s - 0.05) / 0.005, mask, reduction="sum")
     assert structure > 100
     torch.testing.assert_close(method(logits, labels), dense_loss(logits, labels, s) + 1e-3 * structure / 5)
 
@@ -154,3 +155,61 @@ def test_a_noisy_run_is_made_or_reused_but_only_if_it_fits(tmp_path):
     assert not (tmp_path / "shared/noisy").exists()
     torch.testing.assert_close(weights_of(tmp_path / "shared"), weights_of(tmp_path / "own"), rtol=0, atol=0)
     assert "--seed 0, not 1" in error_of(command("train", *options, "--out", tmp_path / "other", "--seed", 1))
+
+
+def prepared(name):
+    run = Experiment(in_memory(), Settings(method=name, model="tiny-cnn"))
+    classifier = Classifier(run.model, run.card, "fp32", batch_size=16).train()
+    run.method.prepare(classifier)
+    return (
+        run.method,
+        classifier,
+        torch.randint(256, (2, 16, 8, 8, 3), dtype=torch.uint8),
+        torch.arange(16) % 3,
+    )
+
+
+def test_the_mean_teacher_adds_the_distance_between_two_views():
+    method, classifier, views, labels = prepared("mean-teacher")
+    first, second = map(classifier, views)
+    distance = (first.softmax(1) - second.softmax(1)).square().sum(1).mean()
+    expected = F.cross_entropy(first, labels) + mean_teacher.WEIGHT * distance
+    torch.testing.assert_close(method.loss(classifier, views, labels, 0.5), expected)
+
+
+def test_vat_finds_a_worse_direction_than_chance_and_leaves_batch_norm_alone():
+    method, classifier, views, labels = prepared("vat")
+    loss = method.loss(classifier, views, labels, 0.5)
+    assert classifier.model[0][2].num_batches_tracked == 1
+    logits, inputs = classifier(views[0]), classifier.inputs(views[0])
+    moved = classifier.model(inputs + vat.RADIUS * inputs.square().mean().sqrt() * torch.randn_like(inputs))
+    chance = F.kl_div(moved.log_softmax(1), logits.softmax(1), reduction="batchmean")
+    assert loss - F.cross_entropy(logits, labels) > 10 * chance > 0
+
+
+def test_the_mentor_drops_large_losses_after_its_burn_in():
+    method, logits = method_for("mentornet", 2), torch.tensor([[0.0, -9]] * 14 + [[0, 0], [0, 9]])
+    labels, losses = torch.zeros(16, dtype=torch.long), -logits.log_softmax(1)[:, 0]
+    for _ in range(200):
+        early = method.loss(lambda pixels: pixels, [logits], labels, 0.1)
+    late = method.loss(lambda pixels: pixels, [logits], labels, 0.5)
+    torch.testing.assert_close(early, losses.mean())
+    torch.testing.assert_close(late, losses[14] * (1 - losses[14]) / 16, atol=1e-3, rtol=0)
+
+
+def test_masking_plus_learns_a_mask_in_its_one_run(tmp_path):
+    data = in_memory(1800, 4, test_count=90)
+    flipped = (data.train.labels == 0) & (torch.arange(1800) % 9 == 0)
+    data = replace(data, train=data.train.relabelled(data.train.labels + flipped))
+    settings = Settings(method="masking-plus", model="tiny-cnn", epochs=3, batch_size=100, learning_rate=0.01)
+    assert train_in(tmp_path, data, settings, loader())["test_accuracy"] > 0.95
+    assert Mask.from_file(tmp_path / "mask.csv", data.classes) == Mask.from_pairs([("a", "b")], data.classes)
+    assert not (tmp_path / "proposal").exists()
+
+
+def test_masking_plus_has_a_mask_proposed_where_not_every_flip_is_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(method_class("masking-plus"), "learns_mask_up_to", 2)
+    train_in(
+        tmp_path, in_memory(24, 4), Settings(method="masking-plus", model="tiny-cnn", epochs=1), loader()
+    )
+    assert (tmp_path / "mask.csv").read_bytes() == (tmp_path / "proposal/.mask.csv").read_bytes()
