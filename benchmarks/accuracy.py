@@ -40,8 +40,7 @@ HUMAN = [case for case, (_, _, column) in CASES.items() if column]
 DRAWN = [case for case in CASES if case not in HUMAN]
 CLEAN = {"cifar10": ("cifar10", None, None), "cifar100": ("cifar100", None, None)}
 PLUS, NO_MASK, LONGER = "masking-plus", "none", 4
-SEEDS, WORST = range(3), "cifar10n-worst"
-LONG = [*DRAWN, WORST]
+SEEDS = range(3)
 # Clean labels, wrong masks and missing ones.
 DOUBTS = [
     ("cifar10", NO_MASK),
@@ -70,17 +69,18 @@ def chains():
     for case in CASES:
         yield [Run(case, name) for name in ["noisy", *["masking"] * (case in HUMAN), *FROM_NOISY]]
     groups = [
-        [Run(case, PLUS, longer=LONGER) for case in LONG],
-        [Run(case, "noisy", longer=LONGER) for case in [*CLEAN, WORST]],
+        [Run(case, PLUS, longer=LONGER) for case in [*CASES, "cifar10"]],
+        [Run(case, "noisy", longer=LONGER) for case in [*CLEAN, *HUMAN]],
+        [Run("cifar10-column", "masking", longer=LONGER)],
         [Run(case, PLUS, seed) for seed in SEEDS for case in CASES],
-        [Run(case, "vat") for case in HUMAN],
+        [Run(case, "vat") for case in CASES],
         [Run(case, "noisy", seed) for seed in SEEDS for case in CLEAN],
         [Run(case, PLUS, mask=mask) for case, mask in DOUBTS],
         [Run(case, "masking") for case in DRAWN],
         [Run(case, name) for name in ("mean-teacher", "mentornet") for case in CASES],
         [Run(case, "noisy", seed) for seed in SEEDS[1:] for case in HUMAN],
         [Run(case, "masking-elbo") for case in CASES],
-        [Run(case, name) for name in ("vat", "oracle") for case in DRAWN],
+        [Run(case, "oracle") for case in DRAWN],
         [Run(case, name, seed) for name in ("masking", "noisy") for seed in SEEDS[1:] for case in DRAWN],
     ]
     yield from ([run] for group in groups for run in group)
@@ -136,7 +136,7 @@ def print_tables(out):
         found = [100 * metrics["test_accuracy"] for metrics in finished(run, out)]
         return f"{mean(found):.1f}" + (f" ± {stdev(found):.1f}" if found[1:] else "") if found else ""
 
-    for longer, rows in [(1, ROWS), (LONGER, ["noisy", PLUS])]:
+    for longer, rows in [(1, ROWS), (LONGER, ["noisy", "masking", PLUS])]:
         print_head("method", *CASES)
         for name in rows:
             print_row(f"`{name}`", *(cell(Run(case, name, longer=longer)) for case in CASES))
@@ -145,6 +145,8 @@ def print_tables(out):
     print_head("labels", "mask", "`noisy`", f"`{PLUS}`")
     for case, mask in DOUBTS:
         print_row(case, mask, cell(Run(case, "noisy")), cell(Run(case, PLUS, mask=mask)))
+    longer = (Run("cifar10", name, longer=LONGER) for name in ("noisy", PLUS))
+    print_row("cifar10, longer", NO_MASK, *map(cell, longer))
 
 
 def draw_curves(out):
@@ -161,7 +163,7 @@ def main(
     cifar100: Path,
     cifar10n: Annotated[Path, typer.Argument(help="A gzipped table with the columns path, worst, random1.")],
     out: Path = Path("build/accuracy"),
-    epochs: int = 10,
+    epochs: int = 12,
     batch_size: int = 512,
     train_limit: int | None = None,
     jobs: Annotated[int, typer.Option(help="Runs at a time. With 0, the finished ones are reported.")] = 12,
