@@ -1,6 +1,7 @@
 """Builds the kernels with ninja. They do not link against torch, so they outlive a torch upgrade.
 
-CXX, CXXFLAGS and LDFLAGS are honoured. The CUDA kernels are built where there is an nvcc:
+CXX, CXXFLAGS and LDFLAGS are honoured, and CXX=none builds nothing. The CUDA kernels are built where there is
+an nvcc:
 
     MASKING_FAST_CUDA=0                 leaves them out
     MASKING_FAST_CUDA_ARCHS="80 90"     their compute capabilities; the highest is also kept as PTX
@@ -26,7 +27,8 @@ from setuptools.errors import CompileError, OptionError
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi"]
-NVCC_FLAGS = ["-std=c++17", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+# Quotients are good to two units in the last place. Exact ones call a subroutine wherever a number is tiny.
+NVCC_FLAGS = ["-std=c++17", "-O2", "--prec-div=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 PYTHON = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
@@ -37,10 +39,11 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS |= {"avx2": [*AVX2, "-DMF_AVX2"], "avx512": [*AVX512, "-DMF_AVX512"]}
 
-if sys.platform == "darwin":  # OpenMP's symbols come from the runtime that torch has loaded
-    OPENMP, LINK = ["-Xpreprocessor", "-fopenmp"], ["-bundle", "-undefined", "dynamic_lookup"]
+# OpenMP's symbols come from the runtime that torch has loaded, which on Linux has the name of GCC's.
+if sys.platform == "darwin":
+    LINK = ["-bundle", "-undefined", "dynamic_lookup"]
 else:
-    OPENMP, LINK = ["-fopenmp"], ["-shared", "-fopenmp"]
+    LINK = ["-shared", "-lgomp", "-pthread"]
 
 
 def setting(name: str) -> list[str]:
@@ -67,14 +70,15 @@ CXX = [*(COMPILER or []), *FLAGS, *setting("CXXFLAGS")]
 class Recipe(NamedTuple):
     objects: dict[str, tuple[Path, list[str]]]  # each one's source, and the command that compiles it
     link: list[str]
-    advice: str = ""  # for when it fails
+    advice: str  # for when it fails
 
 
 def cpu_recipe() -> Recipe:
     objects = {"bindings.o": (CSRC / "bindings.cpp", [*CXX, *PYTHON])}
     for name, flags in INSTRUCTION_SETS.items():
-        objects[f"{name}.o"] = (CSRC / "cpu" / "kernels.cpp", [*CXX, f"-DMF_ISA={name}", *flags, *OPENMP])
-    return Recipe(objects, LINK)
+        objects[f"{name}.o"] = (CSRC / "cpu" / "kernels.cpp", [*CXX, f"-DMF_ISA={name}", *flags])
+    advice = "it needs C++17 and Python's headers. Set CXX=none to install the slower reference alone"
+    return Recipe(objects, LINK, advice)
 
 
 def cuda_recipe() -> Recipe:
@@ -84,7 +88,7 @@ def cuda_recipe() -> Recipe:
     objects["bindings.o"] = (CSRC / "cuda" / "bindings.cpp", [*CXX, *PYTHON])
     # The runtime is linked in and hidden, so that it and torch's, of whatever version, never meet.
     runtime = [*cuda_library_flags(), "-lcudart_static", "-ldl", "-lrt", "-pthread"]
-    advice = "; set MASKING_FAST_CUDA=0 to install without it, and Triton will serve the GPU"
+    advice = "set MASKING_FAST_CUDA=0 to install without it, and Triton will serve the GPU"
     return Recipe(objects, ["-shared", *runtime, "-Wl,--exclude-libs,ALL"], advice)
 
 
@@ -111,6 +115,11 @@ if NVCC:
 
 
 class BuildWithNinja(build_ext):
+    def build_extensions(self) -> None:
+        if not NVCC:  # A wheel takes all that an earlier build has left in the folder.
+            Path(self.get_ext_fullpath("masking_fast._cuda")).unlink(missing_ok=True)
+        super().build_extensions()
+
     def build_extension(self, ext: Extension) -> None:
         def words(arguments: list[str]) -> str:
             return ninja_syntax.escape(shlex.join(arguments))
@@ -126,7 +135,7 @@ class BuildWithNinja(build_ext):
                 ninja.build(name, "compile", str(source), variables={"compiler": words(command)})
             ninja.build("kernels.so", "link", list(recipe.objects))
         if subprocess.run([shutil.which("ninja", path=BIN_DIR) or "ninja", "-C", folder]).returncode:
-            raise CompileError(f"{ext.name} did not build{recipe.advice}")
+            raise CompileError(f"{ext.name} did not build; {recipe.advice}")
 
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -50,8 +51,26 @@ def on_each_machine(data, broken):
     errors = [
         command("train", data, "--out", "masking", *COMMON).stderr,
         command("train", broken, "--out", "broken", *COMMON, "--image-size", 72).stderr,
+        command("train", "absent" if dist.get_rank() else data, "--out", "absent", *COMMON).stderr,
     ]
     Path("errors.json").write_text(json.dumps(errors))
+    uneven = command("train", data, "--out", "uneven", *COMMON, "--train-limit", 40 + dist.get_rank())
+    assert "process 1 has other data or labels" in error_of(uneven)
+    lose_the_second_machine(data)
+
+
+def lose_the_second_machine(data):
+    """It vanishes in its eighth step, as if killed, but with a status that its launcher takes for success."""
+    step, rank = loop.Loop._step, dist.get_rank()
+
+    def fatal(self, *arguments):
+        if rank == 1 and self.position.step == 7:
+            os._exit(0)
+        return step(self, *arguments)
+
+    with patch.object(loop.Loop, "_step", fatal):
+        result = command("train", data, "--out", "lost", *COMMON, "--model", "tiny-cnn", "--batch-size", 4)
+    Path("lost.txt").write_text(error_of(result))
 
 
 @pytest.fixture(scope="module")
@@ -137,9 +156,15 @@ def test_only_the_first_machine_writes(root):
 
 @pytest.mark.parametrize("rank", "01")
 def test_what_one_process_finds_wrong_stops_both(root, rank):
-    other_settings, broken_image = json.loads((root / rank / "errors.json").read_text())
+    other_settings, broken_image, no_data = json.loads((root / rank / "errors.json").read_text())
     assert "--model paper-cnn, not small-cnn" in other_settings
     assert "test/c0/3.png" in broken_image
+    assert "the folder absent does not exist" in no_data
+
+
+def test_a_lost_process_stops_the_other_and_leaves_the_checkpoint(root):
+    assert "another process of this run has stopped" in (root / "0/lost.txt").read_text()
+    assert torch.load(root / "0/lost/checkpoint.pt")["position"]["step"] == 6
 
 
 def test_another_number_of_processes_is_refused(root):
@@ -147,6 +172,17 @@ def test_another_number_of_processes_is_refused(root):
         "train", root / "data", "--out", root / "0/masking", *WITHOUT_BATCH_NORM, "--batch-size", 4
     )
     assert "holds a run with another number of processes:" in error_of(result)
+
+
+def test_the_process_group_is_left_before_python_shuts_down():
+    program = """
+import atexit, torch.distributed as dist
+atexit.register(lambda: print(dist.is_initialized()))
+import masking_fast.train.ranks
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+"""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=env, text=True) == "False\n"
 
 
 if __name__ == "__main__":

@@ -14,14 +14,16 @@ from benchmarks.card import record
 
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
-TESTED = ["tests/conformance", "tests/gpu/test_on_a_card.py", "tests/gpu/test_cuda_kernels.py"]
-SANITIZED = ["tests/conformance/test_gpu_plans.py", "tests/conformance/test_features.py"]
+TESTED = [f"tests/gpu/test_{name}.py" for name in ("on_a_card", "head_on_a_card", "cuda_kernels")]
+TESTED += ["tests/conformance"]
+SANITIZED = [f"tests/conformance/test_{name}.py" for name in ("gpu_plans", "layouts", "fused_head")]
+QUICK = "(gpu_plans and not each_tile) or planes or tiled_head"  # each tile would take minutes to compile
 REHEARSED = "test_rows_split_over_blocks and mean and float32"
 # The stages of a phase run side by side, and must end by this share of the time. Timings run alone.
 PHASES = [
-    (0.4, ["build"]),
-    (0.6, ["test", "memcheck", "racecheck", "compile-tiles", "compile-peers"]),
-    (0.72, ["tune"]),
+    (0.25, ["build"]),
+    (0.52, ["test", "memcheck", "racecheck", "compile-tiles", "compile-peers"]),
+    (0.6, ["tune"]),
     (1.0, ["time"]),
 ]
 GRACE = 8  # seconds
@@ -50,12 +52,11 @@ class Plan:
             return build, {"MASKING_FAST_CUDA_ARCHS": own}
         if stage == "test":
             workers = f"--numprocesses={0 if self.rehearse else min(8, os.cpu_count())}"
-            return [*PYTEST, workers, *TESTED, *only], {}
+            return [*PYTEST, workers, "--hypothesis-profile=card", *TESTED, *only], {}
         if stage in ("memcheck", "racecheck"):
             # With a buffer to each tensor, a stray access cannot land in the allocator's spare room.
             tool = [] if self.rehearse else ["compute-sanitizer", f"--tool={stage}", "--error-exitcode=1"]
-            tests = SANITIZED if stage == "memcheck" else SANITIZED[:1]
-            return [*tool, *PYTEST, *tests, *only], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            return [*tool, *PYTEST, *SANITIZED, "-k", QUICK, *only], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         return self.job(stage), {}
 
     def run(self, stage, deadline):

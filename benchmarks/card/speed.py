@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import partial
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 
 import masking_fast as mf
@@ -13,6 +14,9 @@ from benchmarks.card import cases, record
 from benchmarks.card.device import compile_ahead, peak_bytes, seconds, workers
 from benchmarks.inputs import SMOOTHING, Inputs
 from masking_fast import backends
+
+# The peers are compiled ahead on a busy card. Their tiles must be picked again, once it is quiet.
+torch._inductor.config.autotune_local_cache = False
 
 
 def available_backends():
@@ -28,6 +32,10 @@ def build(name, case, inputs):
     if name == cases.COMPILED_CROSS_ENTROPY and not case.width:
         compiled = torch.compile(lambda *pair: F.cross_entropy(*pair), fullgraph=True, dynamic=False)
         return contestants.training_step(compiled, logits, target)
+    if name == cases.LIGER and case.width:
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as fused
+
+        return contestants.training_step(fused, logits, inputs.head[0], target, inputs.head[1])
     if name == cases.LIGER:
         from liger_kernel.transformers.functional import liger_cross_entropy
 
@@ -45,7 +53,12 @@ def prepare(case, device):
 
 
 def _warm(case, device):
-    prepare(case, device)
+    inputs = Inputs.of(case, device)
+    torch.compiler.reset()
+    for name in cases.contestants(case, available_backends()):
+        if name not in (cases.COPY, cases.EAGER, cases.CROSS_ENTROPY, cases.DENSE):
+            build(name, case, inputs)()
+    del inputs
     torch.cuda.empty_cache()
 
 
@@ -54,7 +67,7 @@ def suite(device):
 
 
 def warm(folder, device):
-    compile_ahead(partial(_warm, device=device), suite(device), workers(device, 18 * 2**30))
+    compile_ahead(partial(_warm, device=device), suite(device), workers(device, 8 * 2**30))
 
 
 def time_case(case, folder, device):

@@ -12,7 +12,7 @@ struct Queue {
 };
 
 struct Grid {
-  int lanes, height, depth, blocks, splits, stretch;
+  int lanes, height, depth, blocks, splits, stretch, stack;
 };
 
 struct Sweep {
@@ -91,7 +91,7 @@ struct Update {
   int stages;
 };
 
-// Each is one launch, and throws if that fails.
+// Each is one launch, but that a forward pass calls normalise first. They throw if a launch fails.
 void normalise(Queue, const Forward&);
 void hard_forward(Queue, const Forward&);
 void dense_forward(Queue, const Forward&);
@@ -101,5 +101,6 @@ void theta_gradient(Queue, const ThetaGradient&);
 void structure(Queue, const Structure&);
 void tempered_sigmoid(Queue, const Sigmoid&);
 void update(Queue, const Update&);
+void transpose(Queue, const Matrices&);
 
 }  // namespace mf::gpu

@@ -38,7 +38,7 @@ if _cpu_obstacle:
         f"masking-fast runs on its slower reference back end on the CPU: {_cpu_obstacle}", stacklevel=2
     )
 
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Choice(threading.local):
@@ -71,15 +71,20 @@ class backend(ContextDecorator):
         _choice.forced = _choice.outer.pop()
 
 
-def choose(tensor: Tensor, obstacle: str | None = None) -> str:
-    """The back end for a call whose main input is `tensor`. An `obstacle` rules out every kernel."""
+def choose(tensor: Tensor, obstacle: str | None = None, best: str | None = None) -> str:
+    """The back end for a call whose main input is `tensor`.
+
+    An `obstacle` rules out every kernel. On a card, the `best` goes before the table's if it can serve.
+    """
     forced = _choice.forced
     if forced == "reference":
         return forced
-    if tensor.dtype not in _KERNEL_DTYPES:
+    if tensor.dtype not in KERNEL_DTYPES:
         obstacle = f"the input is {tensor.dtype}, and kernels take float32, bfloat16 and float16"
     if obstacle is None:
         if forced is None and tensor.is_cuda:
+            if best is not None and readiness.obstacle(best, tensor.device) is None:
+                return best
             return from_table(tensor.device, tensor.element_size(), tensor.shape[-1] if tensor.dim() else 1)
         if forced in GPU_NAMES:
             obstacle = readiness.obstacle(forced, tensor.device)

@@ -74,7 +74,8 @@ def test_a_launch_that_fails_raises(library, monkeypatch):
 
 
 def test_every_kernel_fits_and_none_spills(kernels):
-    assert set(map(name_of, kernels)) == {name for name in vars(Kernels) if not name.startswith("_")}
+    methods = {name for name in vars(Kernels) if not name.startswith("_")}
+    assert set(map(name_of, kernels)) == {"normalise", *methods}
     for kernel in kernels:
         assert kernel.registers * MOST_THREADS.get(name_of(kernel), 512) <= 2**16, kernel.name
         assert kernel.shared <= SHARED_BYTES, kernel.name
@@ -116,7 +117,8 @@ def test_the_backward_loops_load_and_store_wide_at_any_alignment(kernels, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_sigmoid_loads_and_stores_wide(kernels, dtype):
-    (loop,) = row_loops(kernels, "sigmoid", DTYPES[dtype][0])
+@pytest.mark.parametrize("backward", ["Lb0", "Lb1"])
+def test_the_sigmoid_loads_and_stores_wide(kernels, dtype, backward):
+    (loop,) = row_loops(kernels, "sigmoid", DTYPES[dtype][0] + backward)
     assert sass.count(loop, "LDG", "128") == sass.count(loop, "LDG")
     assert sass.count(loop, "STG", "128") == sass.count(loop, "STG") == 1

@@ -8,6 +8,14 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
+if INTERPRETED:  # It spreads a scalar's comparison as integers, which from Triton 3.9 it refuses as a mask.
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    def _splat(shape: Any, scalar: Any, splat: Any = interpreter_builder.create_splat) -> Any:
+        return splat(shape, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    interpreter_builder.create_splat = _splat
+
 
 def kernel(function: Any) -> Any:
     """`triton.jit` that never compiles again for another size or alignment: the kernels see to both."""
@@ -16,19 +24,36 @@ def kernel(function: Any) -> Any:
     return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
 
 
+def options(warps: int) -> dict[str, Any]:
+    """Unless told to fuse multiplies and adds, Triton 3.9 warns that the next release will not."""
+    return {"num_warps": warps, "enable_fp_fusion": True}
+
+
 @triton.jit
 def read(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other).to(tl.float32)
 
 
 @triton.jit
-def write(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    """Stores float32 values, rounded to nearest."""
-    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Float32 values, rounded to nearest."""
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, x, mask)
+    return x.to(dtype)
+
+
+@triton.jit
+def write(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # it has no bfloat16 products
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, "tf32x3")  # for float32, three products of its parts keep its precision
 
 
 @triton.jit
