@@ -7,7 +7,7 @@ import csv
 import gzip
 import json
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -23,8 +23,7 @@ from benchmarks.table import print_head, print_row
 from masking_fast.data.sources import read_dataset
 from masking_fast.train.folder import MASK, METRICS
 from masking_fast.train.loader import Loader
-from masking_fast.train.reproduce import report
-from masking_fast.train.reproduce.paper import COMPARISONS, VARIANTS
+from masking_fast.train.reproduce.paper import VARIANTS
 from masking_fast.train.run import train_in
 from masking_fast.train.settings import Settings
 
@@ -149,15 +148,6 @@ def print_tables(out):
     print_row("cifar10, longer", NO_MASK, *map(cell, longer))
 
 
-def draw_curves(out):
-    panels = []
-    for case in DRAWN:
-        runs = {name: Run(case, name) for name in ROWS} | {"clean": Run(CASES[case][0], "noisy")}
-        found = {name: seeds for name, run in runs.items() if (seeds := finished(run, out))}
-        panels.append((COMPARISONS[case], found))
-    (out / "curves.png").write_bytes(report.curves(panels))
-
-
 def main(
     cifar10: Path,
     cifar100: Path,
@@ -173,12 +163,10 @@ def main(
         base = Settings(model="small-cnn", epochs=epochs, batch_size=batch_size, train_limit=train_limit)
         folders = {"cifar10": cifar10, "cifar100": cifar100}
         with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-            started = {pool.submit(train, chain, base, folders, out): chain for chain in chains()}
-            for job in as_completed(started):
-                if error := job.exception():
-                    typer.echo(f"{started[job]} failed: {error!r}", err=True)
+            started = [pool.submit(train, chain, base, folders, out) for chain in chains()]
+        for job in started:
+            job.result()
     print_tables(out)
-    draw_curves(out)
 
 
 if __name__ == "__main__":

@@ -117,7 +117,14 @@ def test_the_new_method_trains(tutorial, tmp_path, monkeypatch):
 
 # The other examples
 
-CHECKED = {"api.md": 2, "audit.md": 1, "command.md": 1, "development.md": 1, "many-classes.md": 2}
+CHECKED = {
+    "masking-plus.md": 1,
+    "api.md": 2,
+    "audit.md": 1,
+    "command.md": 1,
+    "development.md": 1,
+    "many-classes.md": 2,
+}
 
 
 @pytest.mark.parametrize("page", sorted(set(PAGES) - {"tutorial.md", "trainers.md"}))

@@ -1,6 +1,7 @@
 """MaskingPlus and its teacher, against their definitions and in a user's own loop."""
 
 import copy
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -115,3 +116,20 @@ def test_the_example_finds_the_mask(tmp_path, monkeypatch, capsys):
     expected = mf.Mask.from_pairs([("cat", "dog"), ("car", "truck")], classes)
     assert mf.Mask.from_file(tmp_path / "mask.csv", classes) == expected
     assert float(capsys.readouterr().out.split()[1].rstrip("%")) > 97
+
+
+def test_the_loop_in_the_docs_resumes_from_state_dicts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [loop] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/masking-plus.md").read_text("utf-8"), re.DOTALL)
+    model, _, (first, second), labels = problem()
+    names = {"model": model, "classes": 5, "batches": [(first, labels)] * 8, "augment": torch.clone}
+    exec(loop, names := names | {"optimizer": torch.optim.SGD(model.parameters(), 0.1)})
+    assert mf.Mask.from_file("mask.csv", 5) == names["criterion"].learned_mask()
+
+    torch.save(names["criterion"].state_dict(), "state.pt")
+    resumed, logits = mf.MaskingPlus(torch.compile(model, backend="eager"), 5), model(first)
+    resumed.load_state_dict(torch.load("state.pt", weights_only=True))
+    found = (
+        torch.autograd.grad(x(logits, labels, second, 0.9), logits) for x in (resumed, names["criterion"])
+    )
+    torch.testing.assert_close(*found, rtol=0, atol=0)

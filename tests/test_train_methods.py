@@ -25,6 +25,7 @@ from masking_fast.train.method import Task
 from masking_fast.train.methods import mean_teacher, method_class, vat
 from masking_fast.train.run import train_in
 from masking_fast.train.settings import Settings
+from masking_fast.transition import Transition
 
 
 def method_for(name, classes=5):
@@ -205,6 +206,15 @@ def test_masking_plus_learns_a_mask_in_its_one_run(tmp_path):
     assert train_in(tmp_path, data, settings, loader())["test_accuracy"] > 0.95
     assert Mask.from_file(tmp_path / "mask.csv", data.classes) == Mask.from_pairs([("a", "b")], data.classes)
     assert not (tmp_path / "proposal").exists()
+
+
+@pytest.mark.parametrize(("own", "noted"), [(0.3, True), (0.6, False)])
+def test_a_run_says_when_classes_may_have_exchanged_names(tmp_path, monkeypatch, own, noted):
+    learned = Transition.from_dense([[1, 0, 0], [0, own, 1 - own], [0, 0, 1]])
+    monkeypatch.setattr(method_class("masking"), "transition", lambda self: learned)
+    options = "--mask", "full", "--epochs", 1, "--model", "tiny-cnn"
+    said = succeed("train", write_class_folders(tmp_path / "data"), "--out", tmp_path / "run", *options)
+    assert ("1 class(es), such as c1" in said) == noted
 
 
 def test_masking_plus_has_a_mask_proposed_where_not_every_flip_is_stored(tmp_path, monkeypatch):

@@ -18,6 +18,9 @@ from masking_fast.train.models import LINEAR
 from masking_fast.train.proposal import learned_mask
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
+from masking_fast.transition import Transition
+
+OUTVOTED = 1.1
 
 
 def run_training(out: Path, settings: Settings) -> None:
@@ -71,9 +74,21 @@ def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) ->
             log(line)
         result = experiment.run(loader, folder, start, log)
         ranks.on_main(lambda: outputs.save(result, out))
+        if kind.uses_mask and (outvoted := _outvoted(result.transition)):
+            log(
+                f"note: {len(outvoted):,} class(es), such as {dataset.classes[outvoted[0]]}, seem to get "
+                "another's label more often than their own. They may have exchanged names: check the mask"
+            )
         if result.learned_mask is not None:
             log(f"the learned mask is in {out / MASK}: review it, and hand it to --mask in a new run")
     return result.metrics
+
+
+def _outvoted(transition: Transition) -> list[int]:
+    """The classes with a flip that is clearly commoner than their own label."""
+    true, given = transition.support.indices()
+    own = transition.values[true == given]
+    return true[transition.values > OUTVOTED * own[true]].unique().tolist()
 
 
 def _summary(experiment: Experiment) -> list[str]:
