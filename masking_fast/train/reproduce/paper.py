@@ -31,6 +31,9 @@ class Variant:
 
 VARIANTS = {
     "noisy": Variant("noisy", published_as="noisy"),
+    "mean-teacher": Variant("mean-teacher"),
+    "vat": Variant("vat"),
+    "mentornet": Variant("mentornet"),
     "f-correction-anchor": Variant("f-correction", "anchor", "F-correction"),
     "f-correction-percentile": Variant("f-correction", "percentile"),
     "s-adaptation-anchor": Variant("s-adaptation", "anchor", "S-adaptation"),
@@ -39,6 +42,7 @@ VARIANTS = {
     "masking-elbo": Variant("masking-elbo"),
     "masking": Variant("masking", published_as="MASKING"),
     "masking-twice": Variant("masking", twice=True),
+    "masking-plus": Variant("masking-plus"),
     "oracle": Variant("oracle"),
     "clean": Variant("clean", published_as="clean"),
 }
