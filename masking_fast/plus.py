@@ -5,15 +5,15 @@ target    = sureness · posterior + AGREEMENT · ramp · teacher(other view)
 loss      = (1 − ramp) · MaskingLoss + ramp · cross-entropy(target)
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from masking_fast import checks
 from masking_fast.audit.advice import Advice
 from masking_fast.audit.flips import Counts
-from masking_fast.functional import masking_loss
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Classes, Mask
 from masking_fast.teacher import Teacher
@@ -32,7 +32,7 @@ class MaskingPlus(nn.Module):
     Args:
         model: what is trained. It takes one batch and gives `[B, C]` logits.
         mask: the flips that are held possible. With the classes' number or names instead, any flip is.
-        process_group, sync: where torch.distributed is set up, the ranks of this group learn together.
+        transition, ignore_index, process_group, sync: as in `MaskingLoss`.
     """
 
     totals: Tensor
@@ -42,6 +42,8 @@ class MaskingPlus(nn.Module):
         model: nn.Module,
         mask: Mask | Classes,
         *,
+        transition: Transition | Any | None = None,
+        ignore_index: int = -100,
         process_group: "dist.ProcessGroup | None" = None,
         sync: bool = True,
     ) -> None:
@@ -49,32 +51,48 @@ class MaskingPlus(nn.Module):
         mask = mask if isinstance(mask, Mask) else Mask.full(mask)
         count = mask.num_classes
         support = Mask.full(mask.classes or count) if count <= MOST_FULL_CLASSES else None
-        self.criterion = MaskingLoss(mask, support=support, process_group=process_group, sync=sync)
+        self.criterion = MaskingLoss(
+            mask,
+            transition=transition,
+            support=support,
+            ignore_index=ignore_index,
+            process_group=process_group,
+            sync=sync,
+        )
         self.teacher = Teacher(model)
         self.register_buffer("totals", torch.zeros(2, count))
+        self._rehearsed = self._copied = False
 
-    def forward(self, logits: Tensor, target: Tensor, other_view: Tensor, progress: float) -> Tensor:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_rehearsed": False, "_copied": True})
+
+    def forward(
+        self, logits: Tensor, target: Tensor, other_view: Tensor | None = None, progress: float | None = None
+    ) -> Tensor:
         """The mean loss of the given labels, as `MaskingLoss` gives it, with the gradient of the recipe.
 
         `other_view` is the same samples, augmented anew. `progress` is the share of training that is over.
+        Only training needs them.
         """
-        loss, progress = self.criterion(logits, target), checks.fraction("progress", progress)
+        loss = self.criterion(logits, target)
         if logits.dim() != 2 or target.is_floating_point():
             raise ValueError("MaskingPlus takes [B, C] logits, and a class number for each row")
-        ramp = min((progress - START) / RAMP, 1)
-        if ramp <= 0 or not (self.training and loss.requires_grad):
+        if not (self.training and loss.requires_grad):
             return loss
-        if self.totals.device != logits.device:
-            self.to(logits.device)
-        taught = self.teacher(other_view, progress)
-        if taught.shape != logits.shape:
-            raise ValueError(f"other_view gives logits of {list(taught.shape)}, not {list(logits.shape)}")
+        progress = checks.fraction("progress", progress)
+        ramp = min((progress - START) / RAMP, 1)
+        if ramp <= 0:
+            if not self._rehearsed:
+                self._ask_teacher(logits, other_view, None)
+            return loss
+        possible = logits != -torch.inf
+        taught = self._ask_teacher(logits, other_view, progress).where(possible, -torch.inf)
         live = (target != self.criterion.ignore_index)[:, None] & taught.amax(1, keepdim=True).isfinite()
         taught = taught.where(live, 0)
         posterior = self._balanced_posterior(taught, target, live)
         sureness = posterior.amax(1, keepdim=True) * live
         wanted = sureness * posterior / sureness.sum() + AGREEMENT * ramp * taught.softmax(1) / live.sum()
-        taught_loss = F.cross_entropy(logits.float(), wanted.where(live, 0), reduction="sum")
+        taught_loss = -(wanted.where(live, 0) * logits.float().log_softmax(1).where(possible, 0)).sum()
         mixed = (1 - ramp) * loss + ramp * taught_loss
         return loss.detach() + (mixed - mixed.detach())
 
@@ -90,10 +108,27 @@ class MaskingPlus(nn.Module):
         counts = Counts(true, given, self.transition().values.double(), samples)
         return Advice.of(counts, Mask.identity(support.classes or support.num_classes), by_a_model=True).mask
 
+    def _ask_teacher(self, logits: Tensor, other_view: Tensor | None, progress: float | None) -> Tensor:
+        """With no `progress`, only to see that it can answer."""
+        if other_view is None:
+            raise ValueError("other_view must be given in training: the same samples, augmented anew")
+        if self._copied and not self.teacher.follows(logits):
+            raise ValueError(
+                "this MaskingPlus was copied or pickled apart from its model, so it follows another; "
+                "make a new one for the model, and load its state_dict"
+            )
+        if self.totals.device != logits.device:
+            self.to(logits.device)
+        taught = self.teacher.rehearse(other_view) if progress is None else self.teacher(other_view, progress)
+        if taught.shape != logits.shape:
+            raise ValueError(f"other_view gives logits of {list(taught.shape)}, not {list(logits.shape)}")
+        self._rehearsed, self._copied = True, False
+        return taught
+
     def _balanced_posterior(self, taught: Tensor, target: Tensor, live: Tensor) -> Tensor:
         """A model that teaches itself starves its weak classes. So a class is raised if the posteriors of
         recent samples gave it less than their labels alone did, and lowered if more."""
-        by_label = self._posterior_by_label(target, taught)
+        by_label = self.criterion.posterior(torch.zeros_like(taught), target).clamp(min=TINY)
         joint = taught + by_label.log()
         seen = (torch.stack([by_label, joint.softmax(1)]) * live).sum(1)
         if self.criterion.sync and dist.is_available() and dist.is_initialized():
@@ -102,13 +137,3 @@ class MaskingPlus(nn.Module):
         self.totals.mul_((seen[0].sum() / -memory).exp()).add_(seen)
         due, got = self.totals.log1p()
         return (joint + BALANCE * (due - got)).softmax(1)
-
-    def _posterior_by_label(self, target: Tensor, like: Tensor) -> Tensor:
-        """`P(label | class)`, normalised over the classes. The fused gradient is softmax less posterior."""
-        criterion, flat = self.criterion, torch.zeros_like(like, requires_grad=True)
-        theta, leak = criterion.odds.log(), criterion.leak
-        loss = masking_loss(
-            flat, target, theta, criterion.support, leak=leak, structure_weight=0.0, reduction="sum"
-        )
-        [gradient] = torch.autograd.grad(loss, flat)
-        return (1 / like.shape[1] - gradient).clamp(min=TINY)

@@ -1,6 +1,7 @@
 """MaskingPlus and its teacher, against their definitions and in a user's own loop."""
 
 import copy
+import pickle
 import re
 import runpy
 import sys
@@ -133,3 +134,51 @@ def test_the_loop_in_the_docs_resumes_from_state_dicts(tmp_path, monkeypatch):
         torch.autograd.grad(x(logits, labels, second, 0.9), logits) for x in (resumed, names["criterion"])
     )
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda objects: pickle.loads(pickle.dumps(objects))])
+def test_a_copy_trains_with_its_model_and_is_refused_without(duplicate):
+    model, criterion, (first, second), labels = problem()
+    twin, its_criterion = duplicate((model, criterion))
+    losses = [
+        own(net(first), labels, second, 0.6) for net, own in [(model, criterion), (twin, its_criterion)]
+    ]
+    torch.testing.assert_close(*losses)
+    with pytest.raises(ValueError, match="apart from its model"):
+        duplicate(criterion)(model(first), labels, second, 0.1)
+
+
+def test_what_the_teacher_cannot_take_fails_at_the_first_step():
+    model, criterion, (first, second), labels = problem()
+    with pytest.raises(ValueError, match="other_view must be given"):
+        criterion(model(first), labels, progress=0)
+    recurrent = nn.RNN(4, 5)
+    with pytest.raises(ValueError, match="not a tuple"):
+        mf.MaskingPlus(recurrent, 5)(recurrent(first)[0], labels, second, 0)
+    assert criterion.eval()(model(first), labels) == criterion.criterion(model(first), labels)
+
+
+def test_a_model_may_hold_its_criterion_and_its_buffers_are_followed():
+    torch.manual_seed(0)
+    model, inputs, labels = (
+        nn.utils.parametrizations.spectral_norm(nn.Linear(4, 5)),
+        torch.randn(8, 4),
+        torch.arange(8) % 5,
+    )
+    model.criterion = mf.MaskingPlus(model, 5)
+    for progress in (0.3, 0.9):
+        nn.init.normal_(model.parametrizations.weight.original)
+        model.criterion(model(inputs), labels, inputs, progress).backward()
+    torch.testing.assert_close(model.criterion.teacher(inputs, 0.9), model.eval()(inputs))
+
+
+def test_a_class_that_is_ruled_out_and_another_ignore_index():
+    model, inputs, labels = nn.Linear(4, 5), torch.randn(8, 4), torch.tensor([0, 1, 2, 255] * 2)
+    criterion = mf.MaskingPlus(model, 5, ignore_index=255)
+    logits = model(inputs).index_fill(1, torch.tensor(4), -torch.inf)
+    expected = copy.deepcopy(criterion.criterion)(logits, labels)
+    torch.testing.assert_close(loss := criterion(logits, labels, inputs, 0.6), expected)
+    [gradient] = torch.autograd.grad(loss, logits)
+    assert gradient.isfinite().all()
+    assert not gradient[:, 4].any()
+    assert not gradient[3::4].any()
