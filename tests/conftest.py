@@ -14,7 +14,6 @@ if Backend("triton") in BACKENDS:
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("thorough", max_examples=500, derandomize=False, **COMMON)
 settings.register_profile("quick", max_examples=50, derandomize=True, **COMMON)
-settings.register_profile("card", max_examples=15, derandomize=True, **COMMON)  # Triton compiles for each
 settings.register_profile("interpreted", max_examples=6, derandomize=True, **COMMON)
 settings.load_profile("interpreted" if Backend("triton") in BACKENDS else "quick")
 

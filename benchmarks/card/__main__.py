@@ -52,7 +52,7 @@ class Plan:
             return build, {"MASKING_FAST_CUDA_ARCHS": own}
         if stage == "test":
             workers = f"--numprocesses={0 if self.rehearse else min(8, os.cpu_count())}"
-            return [*PYTEST, workers, "--hypothesis-profile=card", *TESTED, *only], {}
+            return [*PYTEST, workers, *TESTED, *only], {}
         if stage in ("memcheck", "racecheck"):
             # With a buffer to each tensor, a stray access cannot land in the allocator's spare room.
             tool = [] if self.rehearse else ["compute-sanitizer", f"--tool={stage}", "--error-exitcode=1"]
