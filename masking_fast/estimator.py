@@ -158,9 +158,12 @@ class Estimator(nn.Module):
                 self._seen[:] = [(state.odds.log(), state.leak.clone())]
             return self._seen[0]
 
-    def _learn(self, evidence: Tensor, backend: str) -> None:
+    def _sum_over_ranks(self, tensor: Tensor) -> None:
         if self.sync and dist.is_available() and dist.is_initialized():
-            dist.all_reduce(evidence, group=self.process_group)
+            dist.all_reduce(tensor, group=self.process_group)
+
+    def _learn(self, evidence: Tensor, backend: str) -> None:
+        self._sum_over_ranks(evidence)
         device = evidence.device
         with _updating:
             KERNELS[backend].update(self._state(device), self._support.layout(device), evidence)

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from masking_fast import checks
 from masking_fast.audit.advice import Advice
 from masking_fast.audit.flips import Counts
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Classes, Mask
+from masking_fast.scalars import fraction
 from masking_fast.teacher import Teacher
 from masking_fast.transition import Transition
 
@@ -79,7 +79,7 @@ class MaskingPlus(nn.Module):
             raise ValueError("MaskingPlus takes [B, C] logits, and a class number for each row")
         if not (self.training and loss.requires_grad):
             return loss
-        progress = checks.fraction("progress", progress)
+        progress = fraction("progress", progress)
         ramp = min((progress - START) / RAMP, 1)
         if ramp <= 0:
             if not self._rehearsed:
@@ -131,8 +131,7 @@ class MaskingPlus(nn.Module):
         by_label = self.criterion.posterior(torch.zeros_like(taught), target).clamp(min=TINY)
         joint = taught + by_label.log()
         seen = (torch.stack([by_label, joint.softmax(1)]) * live).sum(1)
-        if self.criterion.sync and dist.is_available() and dist.is_initialized():
-            dist.all_reduce(seen, group=self.criterion.process_group)
+        self.criterion._sum_over_ranks(seen)
         memory = max(MEMORY, MEMORY_PER_CLASS * taught.shape[1])
         self.totals.mul_((seen[0].sum() / -memory).exp()).add_(seen)
         due, got = self.totals.log1p()

@@ -25,7 +25,7 @@ def elbo_forward(call: Elbo) -> tuple[Tensor, Tensor]:
 
 
 def empty_like(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.shape)
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def backward(

@@ -67,9 +67,9 @@ class Passes:
         plan = self._backward_plan(shape, logits.device, logits.itemsize, ordered)
         jobs.check_saved(saved, plan.saved.size)
         gradients = [
-            room if room is not None or not wanted[0] else _fresh(logits),
-            _fresh(call.target) if wanted[1] else None,
-            _fresh(call.theta) if wanted[2] else None,
+            room if room is not None or not wanted[0] else self.empty_like(logits),
+            self.empty_like(call.target) if wanted[1] else None,
+            self.empty_like(call.theta) if wanted[2] else None,
         ]
         scratch = tallies = leak = None
         if shape.dense:
@@ -195,10 +195,6 @@ def _shape(call: Elbo) -> plans.Shape:
 
 def _those(call: Any, wanted: Sequence[bool]) -> Gradients:
     return [x if want else None for x, want in zip(call, wanted, strict=False)]
-
-
-def _fresh(like: Tensor) -> Tensor:
-    return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
 def _rows(tensor: Any) -> Any:

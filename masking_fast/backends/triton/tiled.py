@@ -85,30 +85,18 @@ def head_backward(call: Head, saved: Tensor, upstream: Tensor, wanted: Sequence[
     means, table, saved = saved.split(_sizes(call))
     rows, loss = len(features), call.rows(table.view(-1, _pitch(call)), slice(None))
     slopes, *others = _LOSS.elbo_backward(loss, saved, upstream, [any(wanted[:3]), *wanted[3:]])
-    in_features, in_head = torch.empty_like(features) if wanted[0] else None, [None, None]
-    if slopes is not None:
-        factors, keys = (
-            table.new_empty(2, rows),
-            table.new_empty(len(table) - rows * _SOURCES_AT, dtype=torch.int32),
+    if slopes is None:
+        return [None, None, None, *others]
+    in_features = torch.empty_like(features) if wanted[0] else None
+    factors = table.new_empty(2, rows)
+    keys = table.new_empty(len(table) - rows * _SOURCES_AT, dtype=torch.int32)
+    with torch.cuda.device_of(features):
+        head.features_gradient[rows, 1](
+            weight, table, slopes, means if wanted[0] else None, in_features, factors, keys, **_by_row(call)
         )
-        with torch.cuda.device_of(features):
-            head.features_gradient[rows, 1](
-                weight,
-                table,
-                slopes,
-                means if wanted[0] else None,
-                in_features,
-                factors,
-                keys,
-                **_by_row(call),
-            )
-            if any(wanted[1:3]):
-                return [
-                    in_features,
-                    *_head_gradients(call, table, slopes, factors, keys, wanted[1:3]),
-                    *others,
-                ]
-    return [in_features, *in_head, *others]
+        if not any(wanted[1:3]):
+            return [in_features, None, None, *others]
+        return [in_features, *_head_gradients(call, table, slopes, factors, keys, wanted[1:3]), *others]
 
 
 def _head_gradients(
