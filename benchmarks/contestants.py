@@ -16,11 +16,11 @@ SAME_MATHS = (cases.OURS_COMPILED, cases.EAGER, cases.COMPILED, cases.DENSE, cas
 def training_step(forward, *arguments):
     """A function that runs `forward` and its backward pass, and returns the value and the gradients."""
     leaves = [argument for argument in arguments if getattr(argument, "requires_grad", False)]
-    upstream = cache(torch.ones)
+    grad_output = cache(torch.ones)
 
     def step():
         value = forward(*arguments)
-        ones = upstream(value.shape, dtype=value.dtype, device=value.device)
+        ones = grad_output(value.shape, dtype=value.dtype, device=value.device)
         return value, *torch.autograd.grad(value, leaves, ones, allow_unused=True)
 
     return step

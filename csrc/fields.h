@@ -39,11 +39,11 @@ class Fields {
     return {address<void>(), address<void>(), integer(), integer(), integer(), integer()};
   }
   Tempering tempering() { return {real(), real()}; }
-  Support support() {
+  Layout support() {
     Fields f = tuple();
     auto* layout = f.address<const int32_t>();
     int64_t classes = f.integer(), nnz = f.integer(), widest_row = f.integer(), widest_column = f.integer();
-    return Support::unpack(layout, classes, nnz, widest_row, widest_column);
+    return Layout::unpack(layout, classes, nnz, widest_row, widest_column);
   }
   Transition transition() {
     Fields f = tuple();

@@ -26,7 +26,7 @@ struct Matrices {
 
 // The stored cells of the transition, in two orders: by true class (the order of theta) and by given
 // label. A label's cells are its column, and their true classes are its sources.
-struct Support {
+struct Layout {
   int64_t classes, nnz, widest_row, widest_column;
   const int32_t* row_start;     // [classes + 1]
   const int32_t* column_start;  // [classes + 1]
@@ -37,8 +37,8 @@ struct Support {
   const int32_t* source;        // [nnz] place -> true class, ascending within a column
   const int32_t* label_of;      // [nnz] cell -> given label
 
-  // Reads the packing that masking_fast/layout.py writes.
-  static Support unpack(const int32_t* layout, int64_t classes, int64_t nnz, int64_t widest_row,
+  // Reads the packing that masking_fast/sparse/layout.py writes.
+  static Layout unpack(const int32_t* layout, int64_t classes, int64_t nnz, int64_t widest_row,
                         int64_t widest_column) {
     const int32_t *diagonal = layout + 2 * (classes + 1), *cells = diagonal + classes;
     return {classes,  nnz,   widest_row,  widest_column,   layout,          layout + classes + 1,
@@ -48,7 +48,7 @@ struct Support {
 
 // s = softmax(theta) over each row of the support: one draw for the batch, or one per sample.
 struct Transition {
-  Support support;
+  Layout support;
   Matrix theta;
   bool per_sample;
 };

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from masking_fast.data.errors import USER_ERRORS
+from masking_fast._base.errors import USER_ERRORS
 from masking_fast.train.methods import method_names
 from masking_fast.train.reproduce.paper import COMPARISONS
 from masking_fast.train.settings import CHOICES, Settings

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from masking_fast import checks, fusion, planes
 from masking_fast.backends.jobs import REDUCTIONS, Elbo, Product, Sigmoid, Structure
-from masking_fast.dispatch import run
 from masking_fast.mask import Mask
+from masking_fast.ops import checks, fusion, planes
+from masking_fast.ops.dispatch import run
 
 
 def masking_loss(

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from masking_fast import checks, chunks, fusion
+from masking_fast._base import chunks
+from masking_fast._base.scalars import positive
 from masking_fast.backends import reference
 from masking_fast.loss import Criterion
 from masking_fast.mask import Mask
-from masking_fast.scalars import positive
+from masking_fast.ops import checks, fusion
 
 
 class TopK(NamedTuple):

@@ -7,14 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from masking_fast import checks, fusion, planes
 from masking_fast.backends import value_checks
 from masking_fast.backends.jobs import Elbo
 from masking_fast.backends.rule import State
-from masking_fast.estimator import Estimator
-from masking_fast.layout import lasting
 from masking_fast.mask import Mask
-from masking_fast.posterior import Joint
+from masking_fast.ops import checks, fusion, planes
+from masking_fast.ops.estimator import Estimator
+from masking_fast.ops.posterior import Joint
+from masking_fast.sparse.layout import lasting
 from masking_fast.transition import Transition
 
 

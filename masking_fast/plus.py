@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from masking_fast._base.scalars import fraction
 from masking_fast.audit.advice import Advice
 from masking_fast.audit.flips import Counts
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Classes, Mask
-from masking_fast.scalars import fraction
 from masking_fast.teacher import Teacher
 from masking_fast.transition import Transition
 

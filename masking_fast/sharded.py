@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from masking_fast import checks, fusion, shards
+from masking_fast._base.scalars import positive
 from masking_fast.backends import choose, reference, rule, value_checks
 from masking_fast.backends.reference import Sources
 from masking_fast.head import TopK
 from masking_fast.loss import Criterion
 from masking_fast.mask import Mask
-from masking_fast.scalars import positive
+from masking_fast.ops import checks, class_parallel, fusion
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -63,10 +63,10 @@ class ShardedLinearMaskingLoss(Criterion):
         trained = any(x is not None and x.requires_grad for x in operands)
         call, _ = self._job(fusion.phantom(operands[0], self._mask.num_classes), target, trained)
 
-        batch, layout = shards.Batch.of(call.target, group), call.layout
+        batch, layout = class_parallel.Batch.of(call.target, group), call.layout
         everyone = value_checks.labels(batch.gather(call.target), layout.classes, call.ignore_index)
         live, label = reference.live_labels(everyone, call.ignore_index)
-        picks, cell = shards.Picks.of_sources(label, live, layout, first)  # type: ignore[arg-type]
+        picks, cell = class_parallel.Picks.of_sources(label, live, layout, first)  # type: ignore[arg-type]
 
         def learn(log_p: Tensor, largest: Tensor) -> None:
             evidence = rule.hard_evidence(
@@ -75,7 +75,7 @@ class ShardedLinearMaskingLoss(Criterion):
             self._learn(evidence, choose(call.logits))
 
         with torch.autocast(input.device.type, enabled=False):
-            log_p = shards.LogSoftmaxAt.apply(
+            log_p = class_parallel.LogSoftmaxAt.apply(
                 *operands, batch, picks, None if call.learner is None else learn
             )
         own, top = picks.by_rank(batch).own, sum(batch.counts[: group.rank()])
@@ -86,7 +86,7 @@ class ShardedLinearMaskingLoss(Criterion):
     def topk(self, features: Tensor, k: int = 1) -> TopK:
         """The likeliest true classes of this rank's rows, by `P(true class | input)`."""
         operands, first, group = self._shard(features)
-        found = shards.top_k(*operands, first, checks.top_count(k, self._mask.num_classes), group)
+        found = class_parallel.top_k(*operands, first, checks.top_count(k, self._mask.num_classes), group)
         return TopK(*(part.view(*features.shape[:-1], k) for part in found))
 
     def to_linear(self) -> nn.Linear:
@@ -111,7 +111,7 @@ class ShardedLinearMaskingLoss(Criterion):
     def _require_one_mask(self, mesh: "DeviceMesh") -> None:
         """With another mask, a rank would add the logits of other classes to the same sums."""
         stamp = self.get_extra_state()[None].to(mesh.device_type)
-        stamps = shards.Batch.of(stamp, mesh.get_group()).gather(stamp)
+        stamps = class_parallel.Batch.of(stamp, mesh.get_group()).gather(stamp)
         if len(others := (stamps != stamps[0]).any(1).nonzero()):
             raise ValueError(
                 f"mask and support must be the same on every rank, and differ on rank {int(others[0])}"

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast.layout import locate
 from masking_fast.mask import Mask, square_matrix
+from masking_fast.sparse.layout import locate
 
 _SUM_TOLERANCE = 0.01  # lets through a matrix that was printed with two or three digits
 

@@ -17,7 +17,7 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
-from masking_fast import chunks
+from masking_fast._base import chunks
 from masking_fast.backends import cpu
 
 MASK = mf.Mask.tridiagonal(13)

@@ -15,7 +15,7 @@ from kit.ranks import end_rank
 from kit.training import learned
 
 import masking_fast as mf
-from masking_fast import chunks
+from masking_fast._base import chunks
 
 pytestmark = pytest.mark.skipif(not dist.is_gloo_available(), reason="torch was built without gloo")
 
@@ -39,7 +39,7 @@ def batch(classes, seed):
 
 
 def scaled(loss, rank):
-    """Each rank, and each row, has an upstream of its own."""
+    """Each rank, and each row, has an grad_output of its own."""
     return (loss * torch.linspace(1, 2, loss.numel()).view_as(loss)).sum() * (rank + 1)
 
 

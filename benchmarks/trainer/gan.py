@@ -51,10 +51,12 @@ def parts(kind, classes):
     method = kind(Task.from_settings(dataset, Settings(noise="block")))
     [optimizer] = method.optimizers(150_000)
     theta = method.draw(BATCH).detach().requires_grad_()
-    upstream = torch.ones(()), torch.randn_like(theta)
+    grad_output = torch.ones(()), torch.randn_like(theta)
 
     def ops():
-        torch.autograd.grad(method.likelihood_and_structure(logits, labels, theta), (logits, theta), upstream)
+        torch.autograd.grad(
+            method.likelihood_and_structure(logits, labels, theta), (logits, theta), grad_output
+        )
 
     def whole():
         method(logits, labels).backward()

@@ -55,13 +55,13 @@ struct Saved {
         rows(model.rows) {}
 
   static int64_t log_s_size(const Model& model) {
-    const Support& support = model.transition.support;
+    const Layout& support = model.transition.support;
     return model.transition.per_sample ? model.rows * support.widest_column : support.nnz;
   }
   float* operator[](Field field) const { return fields + field * rows; }
 
   // A shared s, in label order.
-  Scratch<float> exponentiate(const Support& support) const {
+  Scratch<float> exponentiate(const Layout& support) const {
     Scratch<float> s(support.nnz);
     each_vector(support.nnz, [&](int64_t i, auto n) MF_LAMBDA { store(s + i, exp(load(log_s + i, n)), n); });
     return s;
@@ -76,7 +76,7 @@ struct Sums {
 };
 
 // The gradient that reaches each row's loss.
-struct Upstream {
+struct GradOutput {
   const float* gradient;
   int64_t stride;
   float scale;

@@ -23,7 +23,7 @@ struct Column {
   bool contiguous() const { return source[size - 1] - source[0] == size - 1; }
 };
 
-// A row's saved numbers, with its upstream gradient folded into the two scales.
+// A row's saved numbers, with its `grad_output` folded into the two scales.
 struct Slopes {
   Vec shift, softmax_scale, column_shift, share_scale, vote_scale;
 };
@@ -45,7 +45,7 @@ class ShortColumns {
   int depth_;
 
  public:
-  MF_INLINE explicit ShortColumns(const Support& support)
+  MF_INLINE explicit ShortColumns(const Layout& support)
       : depth_(int(std::min<int64_t>(support.widest_column, kShortColumn))) {
     for (int i = 0; i < depth_; ++i) store(logits_[i], 0.f), store(log_s_[i], -kInfinity);
   }

@@ -10,7 +10,7 @@ namespace mf::MF_ISA {
 class Dense {
   const Elbo& elbo_;
   const Model& model_;
-  const Support& support_;
+  const Layout& support_;
   const float* log_s_;
   Scratch<float> s_;
   Team team_;
@@ -91,12 +91,12 @@ class Dense {
     });
   }
 
-  std::vector<Sums> product_backward(const Matrix& upstream, const Gradients& out, Tallies& tallies) {
+  std::vector<Sums> product_backward(const Matrix& grad_output, const Gradients& out, Tallies& tallies) {
     return each_dense_tile(
         &out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float*, Sums& sums) {
           differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
             Vec square[kLanes];
-            read_square(upstream, targets.rows, begin, width, square);
+            read_square(grad_output, targets.rows, begin, width, square);
             for (int i = 0; i < width; ++i) take(begin + i, square[i]);
           });
           return Vec(0.f);
@@ -121,10 +121,10 @@ class Dense {
         });
   }
 
-  std::vector<Sums> loss_backward(Upstream upstream, const Gradients& out, Tallies& tallies) {
+  std::vector<Sums> loss_backward(GradOutput grad_output, const Gradients& out, Tallies& tallies) {
     return each_dense_tile(
         &out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float* tally, Sums& sums) {
-          Vec scale = targets.per_row([&](int64_t row) { return upstream[row]; });
+          Vec scale = targets.per_row([&](int64_t row) { return grad_output[row]; });
           Vec unit = out.evidence ? targets.inverse_sum() : 0.f;
           differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
             Vec given[kLanes];

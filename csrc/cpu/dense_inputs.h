@@ -7,7 +7,7 @@ namespace mf::MF_ISA {
 
 // A thread's theta per sample, for one tile.
 class TileDraws {
-  const Support& support_;
+  const Layout& support_;
   Chunk chunk_;
   Scratch<Vec> log_s_, tallies_;
 

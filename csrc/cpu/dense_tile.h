@@ -74,7 +74,7 @@ struct SampleCells {
 
 template <class Cells>
 class DenseTile {
-  const Support& support_;
+  const Layout& support_;
   Matrix logits_;
   Leak leak_;
   Cells cells_;

@@ -10,10 +10,10 @@ template <class T, Tally kTally>
 class HardBackward {
   const Elbo& elbo_;
   const Model& model_;
-  const Support& support_;
+  const Layout& support_;
   Saved saved_;
   Columns columns_;
-  Upstream upstream_;
+  GradOutput grad_output_;
   const Gradients& out_;
 
   // Rows that are worked together; they need not be neighbours.
@@ -30,13 +30,13 @@ class HardBackward {
   };
 
  public:
-  HardBackward(const Elbo& elbo, Saved saved, Upstream upstream, const Gradients& out)
+  HardBackward(const Elbo& elbo, Saved saved, GradOutput grad_output, const Gradients& out)
       : elbo_(elbo),
         model_(elbo.model),
         support_(model_.transition.support),
         saved_(saved),
         columns_(model_, saved),
-        upstream_(upstream),
+        grad_output_(grad_output),
         out_(out) {}
 
   // Each thread takes whole rows and keeps a tally of its own. Where rows are too few for that, or
@@ -86,7 +86,7 @@ class HardBackward {
   static int owner(int32_t label, int parts) { return int((uint64_t(label * 0x9e3779b1u) * parts) >> 32); }
 
   MF_INLINE float scale_of(int64_t row, int32_t label) const {
-    return upstream_[row] * mass_of(elbo_.target, label);
+    return grad_output_[row] * mass_of(elbo_.target, label);
   }
 
   void softmax_stretch(int part, int parts) const {

@@ -18,14 +18,14 @@ inline bool splits_rows(const Model& model, int parts) {
 // Threads for a pass over the logits.
 inline int hard_parts(Team team, const Model& model) {
   constexpr int64_t kRowWork = 48;
-  const Support& support = model.transition.support;
+  const Layout& support = model.transition.support;
   int64_t draw = model.transition.per_sample ? support.nnz * kCellWork : 0;
   return team.parts(model.rows * (support.classes + kRowWork + draw));
 }
 
 // Finds each row's column in what the forward pass saves.
 class Columns {
-  const Support& support_;
+  const Layout& support_;
   const float* log_s_;
   bool per_sample_;
   Scratch<float> s_;
@@ -47,7 +47,7 @@ class Columns {
 
 // Calls body(place in the column, cell in the chunk) for the cells of a label's column that a chunk holds.
 template <class Body>
-MF_INLINE void each_cell_in_chunk(const Support& support, int32_t label, const Chunk& chunk, Body body) {
+MF_INLINE void each_cell_in_chunk(const Layout& support, int32_t label, const Chunk& chunk, Body body) {
   const int32_t *first = support.cell + support.column_start[label],
                 *last = support.cell + support.column_start[label + 1];
   const int32_t* cell = chunk.cells.begin ? std::lower_bound(first, last, chunk.cells.begin) : first;
@@ -58,7 +58,7 @@ template <class T>
 class HardForward {
   const Elbo& elbo_;
   const Model& model_;
-  const Support& support_;
+  const Layout& support_;
   Saved saved_;
   Columns columns_;
   Losses losses_;

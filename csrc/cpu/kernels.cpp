@@ -3,7 +3,7 @@
 
 #include "dense.h"
 #include "hard_backward.h"
-#include "head.h"
+#include "linear.h"
 #include "transpose.h"
 #include "update.h"
 
@@ -70,7 +70,7 @@ void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& g
                    const Gradients& out) {
   Team team{threads};
   Saved saved(buffer, elbo.model);
-  Upstream upstream{static_cast<const float*>(gradient.data), gradient.stride,
+  GradOutput grad_output{static_cast<const float*>(gradient.data), gradient.stride,
                     elbo.sign / *saved.denominator};
   Tallies tallies(elbo.model.transition.support);
   float* evidence_totals = out.evidence ? out.evidence + elbo.model.transition.support.nnz : nullptr;
@@ -78,13 +78,13 @@ void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& g
   if (is_hard(elbo.target)) {
     with_type(elbo.model.logits.dtype, [&](auto t) {
       using T = decltype(t);
-      sums = out.evidence ? HardBackward<T, Tally::kVotes>(elbo, saved, upstream, out).run(team, tallies)
-             : out.theta  ? HardBackward<T, Tally::kGradient>(elbo, saved, upstream, out).run(team, tallies)
-                          : HardBackward<T, Tally::kNothing>(elbo, saved, upstream, out).run(team, tallies);
+      sums = out.evidence ? HardBackward<T, Tally::kVotes>(elbo, saved, grad_output, out).run(team, tallies)
+             : out.theta  ? HardBackward<T, Tally::kGradient>(elbo, saved, grad_output, out).run(team, tallies)
+                          : HardBackward<T, Tally::kNothing>(elbo, saved, grad_output, out).run(team, tallies);
     });
     if (out.evidence) std::copy_n(saved.evidence_totals, kEvidenceTotals, evidence_totals);
   } else {
-    sums = Dense(team, elbo, saved).loss_backward(upstream, out, tallies);
+    sums = Dense(team, elbo, saved).loss_backward(grad_output, out, tallies);
     if (out.evidence) write_evidence_totals(sums, evidence_totals);
   }
   finish(team, elbo, sums, tallies, out);
@@ -98,31 +98,31 @@ void product_forward(int threads, const Model& model, const Matrix& out, float* 
   Dense({threads}, elbo, saved).product_forward(out);
 }
 
-void product_backward(int threads, const Model& model, float* buffer, const Matrix& upstream,
+void product_backward(int threads, const Model& model, float* buffer, const Matrix& grad_output,
                       const Gradients& out) {
   Elbo elbo{};
   elbo.model = model;
   Tallies tallies(model.transition.support);
   std::vector<Sums> sums =
-      Dense({threads}, elbo, Saved(buffer, model)).product_backward(upstream, out, tallies);
+      Dense({threads}, elbo, Saved(buffer, model)).product_backward(grad_output, out, tallies);
   finish({threads}, elbo, sums, tallies, out);
 }
 
 void structure(int threads, const Transition& transition, int64_t draws, Tempering tempering,
-               const Matrix& upstream, const Matrix& out) {
+               const Matrix& grad_output, const Matrix& out) {
   each_chunk<false>({threads}, transition, draws, [&](Chunk& chunk, int64_t draw, int) {
-    if (upstream) read(upstream, draw, chunk.cells.begin, chunk.cells.size(), chunk.work);
+    if (grad_output) read(grad_output, draw, chunk.cells.begin, chunk.cells.size(), chunk.work);
     chunk.flat([&](int64_t i) MF_LAMBDA {
       Vec s = load(chunk.s + i);
-      store(chunk.work + i, upstream ? load(chunk.work + i) * s * tempered_sigmoid_slope(s, tempering)
+      store(chunk.work + i, grad_output ? load(chunk.work + i) * s * tempered_sigmoid_slope(s, tempering)
                                      : mf::tempered_sigmoid(s, tempering));
     });
-    if (upstream) chunk.write_gradient(out, draw);
+    if (grad_output) chunk.write_gradient(out, draw);
     else write(out, draw, chunk.cells.begin, chunk.cells.size(), chunk.work);
   });
 }
 
-void sigmoid(int threads, const Matrix& s, int64_t size, Tempering tempering, const Matrix& upstream,
+void sigmoid(int threads, const Matrix& s, int64_t size, Tempering tempering, const Matrix& grad_output,
              const Matrix& out) {
   Team team{threads};
   int parts = team.parts(2 * size);
@@ -131,7 +131,7 @@ void sigmoid(int threads, const Matrix& s, int64_t size, Tempering tempering, co
     with_type(s.dtype, [&](auto t) {
       using T = decltype(t);
       const T* from = row_of<T>(s, 0) + mine.begin;
-      const T* gradient = upstream ? row_of<T>(upstream, 0) + mine.begin : nullptr;
+      const T* gradient = grad_output ? row_of<T>(grad_output, 0) + mine.begin : nullptr;
       T* to = row_of<T>(out, 0) + mine.begin;
       each_vector(mine.size(), [=](int64_t i, auto n) MF_LAMBDA {
         Vec x = load(from + i, n);
@@ -144,7 +144,7 @@ void sigmoid(int threads, const Matrix& s, int64_t size, Tempering tempering, co
   });
 }
 
-void update(int threads, const Support& support, const Estimate& state, const float* evidence) {
+void update(int threads, const Layout& support, const Estimate& state, const float* evidence) {
   Update(support, state).run({threads}, evidence);
 }
 

@@ -23,15 +23,15 @@ struct LinearGradients {
 
 struct CpuKernels {
   void (*elbo_forward)(int threads, const Elbo&, float* losses, float* saved);
-  void (*elbo_backward)(int threads, const Elbo&, float* saved, const Matrix& upstream, const Gradients&);
+  void (*elbo_backward)(int threads, const Elbo&, float* saved, const Matrix& grad_output, const Gradients&);
   void (*product_forward)(int threads, const Model&, const Matrix& out, float* saved);
-  void (*product_backward)(int threads, const Model&, float* saved, const Matrix& upstream, const Gradients&);
-  // These two give f(s) where `upstream` is absent, and otherwise the gradient.
-  void (*structure)(int threads, const Transition&, int64_t draws, Tempering, const Matrix& upstream,
+  void (*product_backward)(int threads, const Model&, float* saved, const Matrix& grad_output, const Gradients&);
+  // These two give f(s) where `grad_output` is absent, and otherwise the gradient.
+  void (*structure)(int threads, const Transition&, int64_t draws, Tempering, const Matrix& grad_output,
                     const Matrix& out);
-  void (*tempered_sigmoid)(int threads, const Matrix& s, int64_t size, Tempering, const Matrix& upstream,
+  void (*tempered_sigmoid)(int threads, const Matrix& s, int64_t size, Tempering, const Matrix& grad_output,
                            const Matrix& out);
-  void (*update)(int threads, const Support&, const Estimate&, const float* evidence);
+  void (*update)(int threads, const Layout&, const Estimate&, const float* evidence);
   void (*head_logits)(int threads, const Linear&, float* out);
   void (*head_gradients)(int threads, const Linear&, const float* slopes, const LinearGradients&);
   void (*transpose)(int threads, const Matrices&);

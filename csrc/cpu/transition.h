@@ -17,7 +17,7 @@ namespace mf::MF_ISA {
 constexpr int64_t kCellWork = 12;  // a cell takes about as long as this many logits
 
 // The cells of part `part`, cut between rows.
-inline Range share_cells(const Support& support, int part, int parts) {
+inline Range share_cells(const Layout& support, int part, int parts) {
   auto cut = [&](int64_t cell) {
     return cell == support.nnz ? cell : int64_t(support.row_start[support.row_of[cell]]);
   };
@@ -33,7 +33,7 @@ class Chunk {
   static constexpr int kWindow = kLanes / 2;  // up to this row width, comparing neighbours is faster
 
   const Transition& transition_;
-  const Support& support_;
+  const Layout& support_;
   int64_t pitch_;
   Scratch<float> arrays_;
   float *row_, *reduced_;
@@ -191,7 +191,7 @@ class Chunk {
 // Calls body(chunk, draw, part) for every chunk of every draw, in parallel.
 template <bool kLogs, class Body>
 void each_chunk(Team team, const Transition& transition, int64_t draws, Body body) {
-  const Support& support = transition.support;
+  const Layout& support = transition.support;
   int parts = team.parts(draws * support.nnz * kCellWork);
   bool by_draw = draws >= 4 * parts;
   team.run(parts, [&](int part) {
@@ -226,10 +226,10 @@ class Tallies {
     int64_t rows = 0;  // in `recent`
   };
   std::vector<Copy> copies_;
-  const Support& support_;
+  const Layout& support_;
 
  public:
-  explicit Tallies(const Support& support) : support_(support) {}
+  explicit Tallies(const Layout& support) : support_(support) {}
 
   void resize(int copies) { copies_.resize(copies); }
 

@@ -13,7 +13,7 @@ namespace mf::MF_ISA {
 class Update {
   static constexpr int64_t kRows = 16 * kLanes;  // at a time, so that their cells stay in cache
 
-  const Support& support_;
+  const Layout& support_;
   const Estimate& state_;
   Scratch<float> all_, diagonal_, stay_;  // per row
 
@@ -76,7 +76,7 @@ class Update {
   }
 
  public:
-  Update(const Support& support, const Estimate& state)
+  Update(const Layout& support, const Estimate& state)
       : support_(support),
         state_(state),
         all_(support.classes),

@@ -1,4 +1,4 @@
-// All that only a real card has: PTX, shared memory, asserts and launches. tests/gpu/cuda_shim stands
+// All that only a real card has: PTX, shared memory, asserts and launches. tests/backends/gpu/cuda_shim stands
 // in for this file, and for CUDA's built-in names.
 #pragma once
 

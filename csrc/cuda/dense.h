@@ -19,7 +19,7 @@ struct Item {
 };
 
 template <class Body>
-MF_DEVICE void each_item(const Support& support, Group group, bool live, Body body) {
+MF_DEVICE void each_item(const Layout& support, Group group, bool live, Body body) {
   int classes = int(support.classes);
 #pragma unroll 1
   for (int first = 0; first < classes; first += group.lanes)
@@ -66,7 +66,7 @@ MF_DEVICE V fold(const int32_t* start, Item item, Group group, Op op, Fetch fetc
 
 // The sum of a label's column.
 template <class T>
-MF_DEVICE LogSum<float> sum_column(const Support& support, Item label, Group group,
+MF_DEVICE LogSum<float> sum_column(const Layout& support, Item label, Group group,
                                    const Emissions<T>& term) {
   auto fetch = [&](int, int place) { return term(place); };
   float sum =

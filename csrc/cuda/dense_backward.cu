@@ -31,7 +31,7 @@ template <class T>
 class DenseStack {
   const Backward& work_;
   const Elbo& elbo_;
-  const Support& support_;
+  const Layout& support_;
   Group group_;
   Stack<T> stack_;
   uint4* factors_;
@@ -59,13 +59,13 @@ class DenseStack {
   }
 
   // False, with the totals as they were, if a likelihood was too faint for it.
-  MF_DEVICE bool by_label(const Leak& leak, const Upstream& upstream, Floats<kEvidenceTotals>& totals) {
+  MF_DEVICE bool by_label(const Leak& leak, const GradOutput& grad_output, Floats<kEvidenceTotals>& totals) {
     const Target& target = elbo_.target;
     bool product = is_product(elbo_), faint = false;
     Matrix dense = target.soft;
-    if (product) dense = {const_cast<float*>(work_.upstream), Dtype::kFloat32, work_.upstream_stride};
-    Stacked scale;  // from a label's weight, or a product's upstream, to g[j]
-    each_level([&](int level) { scale[level] = product ? 1.f : -upstream.of(stack_.row(level)); });
+    if (product) dense = {const_cast<float*>(work_.grad_output), Dtype::kFloat32, work_.grad_output_stride};
+    Stacked scale;  // from a label's weight, or a product's grad_output, to g[j]
+    each_level([&](int level) { scale[level] = product ? 1.f : -grad_output.of(stack_.row(level)); });
     float classes = float(int(support_.classes));
     LongSum kept[kStack] = {}, leak_slopes = 0;
     Floats<kEvidenceTotals> own{};
@@ -175,7 +175,7 @@ template <class T>
 class DenseRow {
   const Backward& work_;
   const Elbo& elbo_;
-  const Support& support_;
+  const Layout& support_;
   Group group_;
   Row row_;
   int32_t label_;
@@ -212,7 +212,7 @@ class DenseRow {
       Likelihood<float> l = likelihoods.of(sum_, emitted);
       float slope;
       if (is_product(elbo_)) {
-        slope = load(work_.upstream + row_.index * work_.upstream_stride + j.index);
+        slope = load(work_.grad_output + row_.index * work_.grad_output_stride + j.index);
       } else {
         float t = given(target, row_, label_, j.index);
         slope = -scale * label_weight(target, j.index, t, float(support_.classes));
@@ -266,7 +266,7 @@ dense_backward_kernel(const __grid_constant__ Backward work) {
   const Model& model = work.elbo.model;
   Group group(work.grid.lanes);
   Likelihoods likelihoods(work.saved, model.transition.support);
-  Upstream upstream(work);
+  GradOutput grad_output(work);
   Tallies tallies(work);
   let_next_start();
 
@@ -274,7 +274,7 @@ dense_backward_kernel(const __grid_constant__ Backward work) {
     first += group.index * work.grid.stack;
     if (work.grid.stack == kStack) {
       DenseStack<T> own(work, group, first);
-      bool fits = own.by_label(likelihoods.leak(), upstream, tallies.totals);
+      bool fits = own.by_label(likelihoods.leak(), grad_output, tallies.totals);
       group.sync();
       if (fits) {
         own.by_class(tallies.cells({first, true}));
@@ -285,7 +285,7 @@ dense_backward_kernel(const __grid_constant__ Backward work) {
     for (int level = 0; level < work.grid.stack; ++level) {
       Row row = row_at(first + level, model.rows);
       DenseRow<T> own(work, group, row);
-      float kept = own.by_label(likelihoods, upstream.of(row), tallies.totals);
+      float kept = own.by_label(likelihoods, grad_output.of(row), tallies.totals);
       group.sync();
       own.by_class(kept, tallies.cells(row));
       group.sync();

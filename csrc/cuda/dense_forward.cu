@@ -29,7 +29,7 @@ MF_DEVICE void save_sums(const Forward& work, Group group, Row row) {
 template <class T>
 MF_DEVICE bool sum_stack(const Forward& work, Group group, int64_t first, Stacked& sums) {
   const Elbo& elbo = work.elbo;
-  const Support& support = elbo.model.transition.support;
+  const Layout& support = elbo.model.transition.support;
   Stack<T> stack(elbo, work.saved, first);
   Leak leak = Likelihoods(work.saved, support).leak();
   LongSum totals[kStack] = {};
@@ -61,7 +61,7 @@ template <class T>
 MF_DEVICE float sum_one_row(const Forward& work, Group group, Row row, int32_t label) {
   const Elbo& elbo = work.elbo;
   const Model& model = elbo.model;
-  const Support& support = model.transition.support;
+  const Layout& support = model.transition.support;
   Likelihoods likelihoods(work.saved, support);
   bool live = label != kSkipped;
   float sum = live ? field(work.saved, model, Saved::kSum, row) : 0.f;

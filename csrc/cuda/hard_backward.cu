@@ -7,7 +7,7 @@
 namespace mf::gpu {
 namespace {
 
-// A row's saved numbers, with its upstream gradient folded into the two scales.
+// A row's saved numbers, with its `grad_output` folded into the two scales.
 struct Slopes {
   float shift, softmax_scale, column_shift, share_scale;
   float vote_scale;  // 0 for a row that is no evidence
@@ -59,7 +59,7 @@ MF_DEVICE void write_softmax(Stream<T>& stream, T* gradient, int size, Group gro
 }
 
 // The first place of a column whose source is at least `y`.
-MF_DEVICE int first_from(const Support& support, Range column, int y) {
+MF_DEVICE int first_from(const Layout& support, Range column, int y) {
   if (column.size() == support.classes) return column.begin + y;
   while (column.size() > 0) {
     int middle = column.begin + column.size() / 2;
@@ -79,11 +79,11 @@ MF_KERNEL(80)
 hard_backward_kernel(const __grid_constant__ Backward work) {
   const Elbo& elbo = work.elbo;
   const Model& model = elbo.model;
-  const Support& support = model.transition.support;
+  const Layout& support = model.transition.support;
   Group group(work.grid.lanes);
   Range stretch = own_stretch(work.grid, support);
   Likelihoods likelihoods(work.saved, support);
-  Upstream upstream(work);
+  GradOutput grad_output(work);
   Tallies tallies(work);
   let_next_start();
 
@@ -96,7 +96,7 @@ hard_backward_kernel(const __grid_constant__ Backward work) {
     auto saved = [&](Saved::Field name) { return load(&field(work.saved, model, name, row)); };
     LogSum<float> sums{saved(Saved::kShift), saved(Saved::kSum)};
     LogSum<float> emitted{saved(Saved::kColumnShift), saved(Saved::kColumnSum)};
-    float scale = upstream.of(row);
+    float scale = grad_output.of(row);
     int32_t label = label_of(elbo, row);
     // Outside the branch, or its loads would wait for the label's.
     Likelihood<float> l = likelihoods.of(sums.sum, emitted);

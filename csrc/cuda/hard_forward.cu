@@ -33,7 +33,7 @@ template <class T, bool kSpanning>
 MF_KERNEL(kSpanning ? 80 : 64)
 hard_forward_kernel(const __grid_constant__ Forward work) {
   const Model& model = work.elbo.model;
-  const Support& support = model.transition.support;
+  const Layout& support = model.transition.support;
   Group group(work.grid.lanes);
   Range stretch = own_stretch(work.grid, support);
   Losses losses(work);
@@ -87,7 +87,7 @@ hard_forward_kernel(const __grid_constant__ Forward work) {
 }  // namespace
 
 void hard_forward(Queue queue, const Forward& work) {
-  const Support& support = work.elbo.model.transition.support;
+  const Layout& support = work.elbo.model.transition.support;
   normalise(queue, work);
   with_type(work.elbo.model.logits.dtype, [&](auto t) {
     using T = decltype(t);

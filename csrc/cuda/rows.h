@@ -37,7 +37,7 @@ class Likelihoods {
   float leak_, classes_;
 
  public:
-  MF_DEVICE Likelihoods(const Saved& saved, const Support& support)
+  MF_DEVICE Likelihoods(const Saved& saved, const Layout& support)
       : leak_(saved.header[Saved::kLeak]), classes_(float(int(support.classes))) {}
 
   MF_DEVICE Leak leak() const { return Leak(leak_, classes_); }
@@ -58,7 +58,7 @@ struct Range {
 MF_DEVICE Range range_of(const int32_t* start, int i) { return {__ldg(start + i), __ldg(start + i + 1)}; }
 
 // The classes that this block takes in each of its rows.
-MF_DEVICE Range own_stretch(const Grid& grid, const Support& support) {
+MF_DEVICE Range own_stretch(const Grid& grid, const Layout& support) {
   int classes = int(support.classes), begin = min(int(blockIdx.y) * grid.stretch, classes);
   return {begin, min(begin + grid.stretch, classes)};
 }

@@ -64,7 +64,7 @@ class Stack {
       Logits z;
       float log_s;
     };
-    const Support& support = model_.transition.support;
+    const Layout& support = model_.transition.support;
     Stacked sums = fold<Stacked, kCellsInFlight>(
         support.column_start, j, group, Add{},
         [&](int, int place) { return Source{fetch(__ldg(support.source + place)), log_s_[place]}; },
@@ -78,7 +78,7 @@ class Stack {
     return sums;
   }
 
-  // The targets for label j before smoothing, or with the upstream of a product, its gradient.
+  // The targets for label j before smoothing, or with the grad_output of a product, its gradient.
   MF_DEVICE Stacked given(const Target& target, const Matrix& dense, int j) const {
     Stacked values;
     if (target.labels) each_level([&](int level) { values[level] = float(j == label[level]); });

@@ -66,12 +66,12 @@ struct SupportRow {
 };
 
 struct Sweeper {
-  const Support& support;
+  const Layout& support;
   const Sweep& sweep;
   Group on_draw;  // all the threads on this draw
   Row draw;
 
-  MF_DEVICE Sweeper(const Support& support, const Sweep& sweep, int64_t draws)
+  MF_DEVICE Sweeper(const Layout& support, const Sweep& sweep, int64_t draws)
       : support(support), sweep(sweep), on_draw(sweep.lanes * sweep.height) {
     draw = row_at(int64_t(blockIdx.x) * sweep.stack + on_draw.index, draws);
   }

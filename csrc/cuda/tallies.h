@@ -12,16 +12,16 @@ namespace mf::gpu {
 enum GradientTotal : int { kLeakGradient, kStructureGradient };
 
 // The factor by which the gradient from above reaches each row's loss.
-class Upstream {
+class GradOutput {
   const Backward& work_;
   float scale_;
 
  public:
-  MF_DEVICE explicit Upstream(const Backward& work)
+  MF_DEVICE explicit GradOutput(const Backward& work)
       : work_(work), scale_(work.elbo.sign / load(work.saved.header + Saved::kDenominator)) {}
 
   MF_DEVICE float of(Row row) const {
-    return load(work_.upstream + row.index * work_.upstream_stride) * scale_;
+    return load(work_.grad_output + row.index * work_.grad_output_stride) * scale_;
   }
 };
 

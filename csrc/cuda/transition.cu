@@ -56,7 +56,7 @@ MF_DEVICE void save_leak(const Forward& work) {
 
 MF_KERNEL(64) normalise_kernel(const __grid_constant__ Forward work) {
   const Transition& transition = work.elbo.model.transition;
-  const Support& support = transition.support;
+  const Layout& support = transition.support;
   const StructureTerm& term = work.elbo.structure;
   let_next_start();
   clear(work.scratch.tickets, work.scratch.costs);
@@ -90,7 +90,7 @@ MF_KERNEL(64) normalise_kernel(const __grid_constant__ Forward work) {
 
 MF_KERNEL(64) theta_gradient_kernel(const __grid_constant__ ThetaGradient work) {
   const Transition& transition = work.elbo.model.transition;
-  const Support& support = transition.support;
+  const Layout& support = transition.support;
   const StructureTerm& term = work.elbo.structure;
   Sweeper sweeper(support, work.sweep, draws_of(work.elbo.model));
   const float* tallies = work.tallies + sweeper.draw.index * (support.nnz + kEvidenceTotals);
@@ -116,16 +116,16 @@ MF_KERNEL(64) structure_kernel(const __grid_constant__ Structure work) {
   int64_t draw = sweeper.draw.index;
   sweeper.each_row([&](const SupportRow& row) {
     auto theta = hold(row, work.transition.theta, draw);
-    if (!work.upstream.data)
+    if (!work.grad_output.data)
       return with_softmax(row, theta, [&](auto s, auto) {
         row.each_cell([&](Cell cell) {
           write(work.out, draw, cell.index, mf::tempered_sigmoid(s(cell), work.tempering));
         });
       });
-    auto upstream = hold(row, work.upstream, draw);
+    auto grad_output = hold(row, work.grad_output, draw);
     with_softmax(row, theta, [&](auto s, auto) {
       write_gradient(row, work.out, draw, true, s, [&](Cell cell) {
-        return upstream(cell) * s(cell) * tempered_sigmoid_slope(s(cell), work.tempering);
+        return grad_output(cell) * s(cell) * tempered_sigmoid_slope(s(cell), work.tempering);
       });
     });
   });

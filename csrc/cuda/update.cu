@@ -12,7 +12,7 @@ enum Pooled { kAll, kStayed, kFlipped, kPooled };
 
 class Learner {
   const Update& work_;
-  const Support& support_;
+  const Layout& support_;
   const Estimate& state_;
   Sweeper sweeper_;
   float *row_votes_, *pooled_;  // [classes] and [kPooled, parts]

@@ -52,8 +52,8 @@ struct Backward {
   Saved saved;
   int copies, planes;
   float* scratch;
-  const float* upstream;
-  int64_t upstream_stride;  // from row to row
+  const float* grad_output;
+  int64_t grad_output_stride;  // from row to row
   Matrix logits_gradient, target_gradient;
   float* tallies;
 };
@@ -70,20 +70,20 @@ struct Structure {
   int64_t draws;
   Tempering tempering;
   Sweep sweep;
-  Matrix upstream, out;
+  Matrix grad_output, out;
 };
 
 struct Sigmoid {
   Matrix s;
   int64_t size;
   Tempering tempering;
-  Matrix upstream, out;
+  Matrix grad_output, out;
 };
 
 struct Update {
   enum Stage { kCount = 1, kMix = 2 };
 
-  Support support;
+  Layout support;
   Estimate state;
   const float* evidence;
   Sweep sweep;

@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from masking_fast._base.errors import InputError
 from masking_fast.audit import outputs
 from masking_fast.audit.findings import audit_labels
 from masking_fast.audit.labels import read_labels
 from masking_fast.audit.report import Subject
-from masking_fast.data import arrays, mask_files
-from masking_fast.data.classes import loose_key, number_labels, read_classes
-from masking_fast.data.errors import InputError
-from masking_fast.data.locks import holding
+from masking_fast.data import arrays
 from masking_fast.data.masks import MASKS, mask_by_name_or_file
-from masking_fast.data.tables import Rows
+from masking_fast.io import mask_files
+from masking_fast.io.classes import loose_key, number_labels, read_classes
+from masking_fast.io.locks import holding
+from masking_fast.io.tables import Rows
 
 
 def run_audit(

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from masking_fast._base.errors import InputError, require_known
 from masking_fast.audit.advice import Advice
 from masking_fast.audit.flips import Counts, Voters
 from masking_fast.audit.shortlist import Shortlist, shortlist
 from masking_fast.audit.undo import emission, undo
 from masking_fast.data.arrays import class_numbers
-from masking_fast.data.errors import InputError, require_known
 from masking_fast.mask import Classes, Mask
 from masking_fast.transition import Transition
 

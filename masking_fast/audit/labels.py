@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from masking_fast.data.classes import loose_key
-from masking_fast.data.tables import (
+from masking_fast.io.classes import loose_key
+from masking_fast.io.tables import (
     COMMENT,
     LABEL_HEADERS,
     MOST_TITLE_LINES,

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from masking_fast import chunks
-from masking_fast.data.errors import InputError
+from masking_fast._base import chunks
+from masking_fast._base.errors import InputError
 
 LENGTH = 10
 _CHUNK = 2**20  # numbers, which stay in cache

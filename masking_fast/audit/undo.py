@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from masking_fast import chunks
+from masking_fast._base import chunks
 from masking_fast.audit.flips import lookup
 from masking_fast.audit.shortlist import Shortlist
 from masking_fast.backends.rule import TINY

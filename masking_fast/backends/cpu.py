@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast import _kernels, chunks  # type: ignore[attr-defined]
+from masking_fast import _kernels  # type: ignore[attr-defined]
+from masking_fast._base import chunks
 from masking_fast.backends import rule
 from masking_fast.backends.jobs import Call, Elbo, Gradients, Product, Sigmoid, Structure, check_saved
 from masking_fast.backends.packing import (
@@ -22,7 +23,7 @@ from masking_fast.backends.packing import (
     support,
     transition,
 )
-from masking_fast.layout import Layout, lasting
+from masking_fast.sparse.layout import Layout, lasting
 
 WIDEST_HEAD = 512  # for our own matrix products; past it, their sums outgrow the cache
 _HUGE_PAGES_FROM = 2**20  # elements
@@ -85,7 +86,7 @@ def elbo_forward(call: Elbo) -> tuple[Tensor, Tensor]:
 
 
 def elbo_backward(
-    call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[bool], room: Tensor | None = None
+    call: Elbo, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool], room: Tensor | None = None
 ) -> Gradients:
     gradients = _fresh(call, wanted) if room is None else [room, *_fresh(call[1:], wanted[1:])]
     evidence = None if call.learner is None else empty((call.layout.nnz + rule.TOTALS,), torch.float32)
@@ -94,7 +95,7 @@ def elbo_backward(
         torch.get_num_threads(),
         elbo(call, held),
         _saved(call, saved),
-        (upstream.data_ptr(), 0, 0 if call.reduction else upstream.stride(0)),
+        (grad_output.data_ptr(), 0, 0 if call.reduction else grad_output.stride(0)),
         output(gradients[0]),
         output(gradients[1]),
         output(gradients[2]),
@@ -111,12 +112,12 @@ def product_forward(call: Product) -> tuple[Tensor, Tensor]:
     return out, saved
 
 
-def product_backward(call: Product, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
+def product_backward(call: Product, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]) -> Gradients:
     logits, theta, leak = gradients = _fresh(call, wanted)
     held = _Held()
     outputs = output(logits), ABSENT, output(theta), address(leak, held), 0
     _build.product_backward(
-        torch.get_num_threads(), model(call, held), _saved(call, saved), matrix(upstream, held), *outputs
+        torch.get_num_threads(), model(call, held), _saved(call, saved), matrix(grad_output, held), *outputs
     )
     return gradients
 
@@ -125,16 +126,18 @@ def structure_forward(call: Structure) -> tuple[Tensor, Tensor]:
     return _structure(call, None), empty((0,), torch.float32)
 
 
-def structure_backward(call: Structure, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
-    return [_structure(call, upstream)]
+def structure_backward(
+    call: Structure, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]
+) -> Gradients:
+    return [_structure(call, grad_output)]
 
 
 def sigmoid_forward(call: Sigmoid) -> tuple[Tensor, Tensor]:
     return _sigmoid(call, None), empty((0,), torch.float32)
 
 
-def sigmoid_backward(call: Sigmoid, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
-    return [_sigmoid(call, upstream.reshape(-1))]
+def sigmoid_backward(call: Sigmoid, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]) -> Gradients:
+    return [_sigmoid(call, grad_output.reshape(-1))]
 
 
 def update(state: rule.State, layout: Layout, evidence: Tensor) -> None:
@@ -173,21 +176,21 @@ def _linear(features: Tensor, head_weight: Tensor, head_bias: Tensor | None, hel
     return len(features), *head_weight.shape, *(address(x, held) for x in (features, head_weight, head_bias))
 
 
-def _structure(call: Structure, upstream: Tensor | None) -> Tensor:
+def _structure(call: Structure, grad_output: Tensor | None) -> Tensor:
     theta, layout, alpha, beta = call
     out = empty(theta.shape, theta.dtype)
     held = _Held()
     draws = theta.shape[0] if theta.dim() == 2 else 1
-    ends = matrix(upstream, held), output(out)
+    ends = matrix(grad_output, held), output(out)
     _build.structure(torch.get_num_threads(), transition(theta, layout, held), draws, alpha, beta, *ends)
     return out
 
 
-def _sigmoid(call: Sigmoid, upstream: Tensor | None) -> Tensor:
+def _sigmoid(call: Sigmoid, grad_output: Tensor | None) -> Tensor:
     s, alpha, beta = call
     out = empty(s.shape, s.dtype)
     held = _Held()
-    flat, ends = s.reshape(-1), (matrix(upstream, held), output(out.view(-1)))
+    flat, ends = s.reshape(-1), (matrix(grad_output, held), output(out.view(-1)))
     _build.tempered_sigmoid(torch.get_num_threads(), matrix(flat, held), s.numel(), alpha, beta, *ends)
     return out
 

@@ -11,7 +11,7 @@ from masking_fast.backends.gpu.plans import Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
 from masking_fast.backends.packing import Held, address, elbo, matrices, matrix, output, support, transition
 from masking_fast.backends.rule import State
-from masking_fast.layout import Layout
+from masking_fast.sparse.layout import Layout
 
 GRAIN = Grain(rows=4, cells=4, blocks=2048)
 
@@ -41,17 +41,17 @@ def theta_gradient(call: Elbo, sweep: Sweep, tallies: Tensor, out: Tensor) -> No
     _cuda.theta_gradient(*_queue(out), elbo(call, held), sweep, tallies.data_ptr(), output(out))
 
 
-def structure(call: Structure, sweep: Sweep, upstream: Tensor | None, out: Tensor) -> None:
+def structure(call: Structure, sweep: Sweep, grad_output: Tensor | None, out: Tensor) -> None:
     theta, layout, alpha, beta = call
     held = Held()
     drawn = transition(theta, layout, held), len(theta) if theta.dim() == 2 else 1
-    _cuda.structure(*_queue(out), *drawn, alpha, beta, sweep, matrix(upstream, held), output(out))
+    _cuda.structure(*_queue(out), *drawn, alpha, beta, sweep, matrix(grad_output, held), output(out))
 
 
-def sigmoid(call: Sigmoid, upstream: Tensor | None, out: Tensor) -> None:
+def sigmoid(call: Sigmoid, grad_output: Tensor | None, out: Tensor) -> None:
     s, alpha, beta = call
     held = Held()
-    ends = matrix(upstream, held), output(out)
+    ends = matrix(grad_output, held), output(out)
     _cuda.tempered_sigmoid(*_queue(out), matrix(s, held), s.numel(), alpha, beta, *ends)
 
 
@@ -83,7 +83,7 @@ def _forward(launch: Callable[..., None], work: Forward) -> None:
 
 
 def _backward(launch: Callable[..., None], work: Backward) -> None:
-    call, plan, saved, scratch, upstream, logits_gradient, target_gradient, tallies = work
+    call, plan, saved, scratch, grad_output, logits_gradient, target_gradient, tallies = work
     held = Held()
     launch(
         *_queue(saved),
@@ -91,8 +91,8 @@ def _backward(launch: Callable[..., None], work: Backward) -> None:
         elbo(call, held),
         saved.data_ptr(),
         address(scratch, held),
-        upstream.data_ptr(),
-        upstream.stride(0) if upstream.dim() else 0,
+        grad_output.data_ptr(),
+        grad_output.stride(0) if grad_output.dim() else 0,
         output(logits_gradient),
         output(target_gradient),
         address(tallies, held),

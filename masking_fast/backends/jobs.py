@@ -1,7 +1,7 @@
 """What a back end is asked to do: the arguments of each job, already checked and in their plainest form.
 
 A kernel back end is a module, or on a GPU the `Passes` of gpu/passes.py. For each job it has
-`NAME_forward(call) -> (result, saved)` and `NAME_backward(call, saved, upstream, wanted) -> gradients`. It
+`NAME_forward(call) -> (result, saved)` and `NAME_backward(call, saved, grad_output, wanted) -> gradients`. It
 also has `saved_size(call)`, `update` as in rule.py, and a `transpose` for planes.py.
 A job's inputs come first in its tuple; `wanted` and `gradients` have one entry for each of them.
 head.py builds the job `Head` on any of them. For that each has `empty_like`, and its `elbo_backward` takes a
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
-from masking_fast.layout import Layout
+from masking_fast.sparse.layout import Layout
 
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}
 CHANGED_BY_HOOKS = "a tensor saved for backward has changed its dtype or shape; check saved-tensor hooks"
@@ -36,7 +36,7 @@ class Elbo(NamedTuple):
     smoothing: float
     reduction: int
     sign: float
-    learner: Tensor | None  # a handle from masking_fast.learners
+    learner: Tensor | None  # a handle from masking_fast.ops.learners
 
 
 class Head(NamedTuple):

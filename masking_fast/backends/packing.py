@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from masking_fast.backends.jobs import Elbo, Product
-from masking_fast.layout import Layout
+from masking_fast.sparse.layout import Layout
 
 ABSENT = (0, 0, 0)
 _LIKELY_REAL = 2**40  # No offset is as large, and most addresses are, which spares them the check.

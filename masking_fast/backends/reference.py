@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from masking_fast.backends.jobs import REDUCTIONS, Elbo, Head, Product, Sigmoid, Structure
-from masking_fast.layout import Layout
+from masking_fast.sparse.layout import Layout
 
 
 class Sources(NamedTuple):

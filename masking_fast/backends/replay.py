@@ -29,7 +29,7 @@ def empty_like(tensor: Tensor) -> Tensor:
 
 
 def backward(
-    call: Call, saved: Tensor, upstream: Tensor, wanted: Sequence[bool], room: Tensor | None = None
+    call: Call, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool], room: Tensor | None = None
 ) -> Gradients:
     formula = getattr(reference, JOBS[type(call)][0])
     create_graph = torch.is_grad_enabled()
@@ -43,7 +43,7 @@ def backward(
         }
         result = formula(call._replace(**inputs))
         pulled = torch.autograd.grad(
-            result, list(inputs.values()), upstream, create_graph=create_graph, materialize_grads=True
+            result, list(inputs.values()), grad_output, create_graph=create_graph, materialize_grads=True
         )
     found = dict(zip(inputs, pulled, strict=True))
     gradients: Gradients = [found.get(name) for name in call._fields[: len(wanted)]]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from masking_fast.backends import reference
 from masking_fast.backends.jobs import Elbo
-from masking_fast.layout import Layout
+from masking_fast.sparse.layout import Layout
 from masking_fast.transition import Transition
 
 SHARPNESS = 8

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast import operators, scalars
+from masking_fast._base import operators, scalars
 from masking_fast.backends.jobs import Call, Elbo, Head, Product
 
 

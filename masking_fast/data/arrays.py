@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from masking_fast.data.errors import InputError
+from masking_fast._base.errors import InputError
 
 SUFFIXES = (".npy", ".safetensors")
 _BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # which numpy lacks

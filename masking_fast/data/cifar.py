@@ -8,8 +8,8 @@ from urllib.error import URLError
 
 import torch
 
+from masking_fast._base.errors import InputError
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.data.errors import InputError
 
 FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
 

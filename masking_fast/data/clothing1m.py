@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from masking_fast.data.errors import InputError
-from masking_fast.data.tables import Rows, read_table
+from masking_fast._base.errors import InputError
+from masking_fast.io.tables import Rows, read_table
 
 CLOTHING1M = "clothing1m"
 

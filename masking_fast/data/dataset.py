@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from masking_fast.data.errors import InputError
+from masking_fast._base.errors import InputError
 from masking_fast.data.features import Features
 from masking_fast.data.images import ImageSource, content, decode
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from masking_fast._base.errors import InputError
 from masking_fast.data.arrays import FloatTable, class_numbers, open_array
-from masking_fast.data.errors import InputError
 
 _SCAN = 2**22  # numbers at a time
 

@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from masking_fast.data.classes import in_order
-from masking_fast.data.errors import InputError
-from masking_fast.data.tables import IMAGE_SUFFIXES, Rows
+from masking_fast._base.errors import InputError
+from masking_fast.io.classes import in_order
+from masking_fast.io.tables import IMAGE_SUFFIXES, Rows
 
 SYSTEM_NAMES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from masking_fast.data.errors import InputError
+from masking_fast._base.errors import InputError
 
 try:
     import simplejpeg

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from masking_fast.data.errors import require_known
+from masking_fast._base.errors import require_known
 from masking_fast.data.masks import named_mask
 from masking_fast.transition import Transition
 

@@ -4,7 +4,7 @@ import os
 import posixpath
 from pathlib import Path
 
-from masking_fast.data.tables import Rows
+from masking_fast.io.tables import Rows
 
 PROBES = 16
 

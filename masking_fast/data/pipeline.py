@@ -19,9 +19,9 @@ from rich.progress import Progress
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from masking_fast._base.errors import InputError
 from masking_fast.data.crops import central_square, random_part
 from masking_fast.data.dataset import Split
-from masking_fast.data.errors import InputError
 from masking_fast.data.features import Features
 from masking_fast.data.images import decode
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
+from masking_fast._base.errors import InputError
 from masking_fast.data import cifar
-from masking_fast.data.classes import number_labels
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.data.errors import InputError
-from masking_fast.data.layouts import read_folder
+from masking_fast.data.discovery import read_folder
 from masking_fast.data.paths import locate
-from masking_fast.data.tables import Rows, read_table
+from masking_fast.io.classes import number_labels
+from masking_fast.io.tables import Rows, read_table
 
 
 def read_dataset(data: str, labels: str | None = None, train_limit: int | None = None) -> Dataset:

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from masking_fast.data.classes import group_key, loose_key
-from masking_fast.data.errors import InputError
-from masking_fast.data.tables import MOST_TITLE_LINES, Lines, line_error, read_lines, split_lines
+from masking_fast._base.errors import InputError
+from masking_fast.io.classes import group_key, loose_key
+from masking_fast.io.tables import MOST_TITLE_LINES, Lines, line_error, read_lines, split_lines
 from masking_fast.mask import Mask
 
 SEPARATORS = ",;\t>|/"

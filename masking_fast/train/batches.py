@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from masking_fast.data.errors import InputError
+from masking_fast._base.errors import InputError
 
 FEWEST = 2  # BatchNorm cannot train on a batch of one.
 

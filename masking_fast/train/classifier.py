@@ -6,7 +6,7 @@ import torch
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
-from masking_fast import chunks
+from masking_fast._base import chunks
 from masking_fast.data.dataset import Split
 from masking_fast.data.pipeline import Pipeline
 from masking_fast.train import fusing, hardware, ranks

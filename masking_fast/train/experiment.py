@@ -11,9 +11,9 @@ from safetensors.torch import load
 from torch import nn
 
 from masking_fast import backends
+from masking_fast._base.errors import InputError
 from masking_fast.audit.findings import Findings
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.data.errors import InputError
 from masking_fast.data.masks import MASKS
 from masking_fast.mask import MAX_CELLS, Mask
 from masking_fast.train import ranks

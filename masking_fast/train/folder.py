@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from masking_fast._base.errors import InputError
 from masking_fast.audit import outputs as findings
-from masking_fast.data.errors import InputError
-from masking_fast.data.files import write_whole
-from masking_fast.data.locks import holding
+from masking_fast.io.files import write_whole
+from masking_fast.io.locks import holding
 from masking_fast.train import ranks
 from masking_fast.train.settings import flag
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from masking_fast import chunks
+from masking_fast._base import chunks
 
 
 def head_to_fuse(model: nn.Module, example: Tensor, batch_size: int, nnz: int) -> nn.Linear | None:

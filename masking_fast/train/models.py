@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from masking_fast.data.errors import InputError, require_known
+from masking_fast._base.errors import InputError, require_known
 from masking_fast.train.networks import NETWORKS
 
 LINEAR = "linear"  # A head alone, for saved features. Its `image_size` is their width.

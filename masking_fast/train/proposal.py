@@ -16,7 +16,7 @@ from masking_fast.audit import outputs
 from masking_fast.audit.findings import examine
 from masking_fast.audit.shortlist import Shortlist
 from masking_fast.data.dataset import Dataset
-from masking_fast.data.files import write_whole
+from masking_fast.io.files import write_whole
 from masking_fast.mask import Mask
 from masking_fast.train import ranks
 from masking_fast.train.classifier import Classifier

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
 
-from masking_fast.data.errors import USER_ERRORS
+from masking_fast._base.errors import USER_ERRORS
 
 T = TypeVar("T")
 

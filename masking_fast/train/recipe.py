@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import nn, optim
 
+from masking_fast._base.errors import InputError
 from masking_fast.data.clothing1m import CLOTHING1M
 from masking_fast.data.dataset import Dataset
-from masking_fast.data.errors import InputError
 from masking_fast.data.features import Features
 from masking_fast.data.pipeline import SMALL_SIDE
 from masking_fast.train import hardware, ranks

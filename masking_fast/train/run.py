@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from masking_fast._base.errors import InputError
 from masking_fast.data.dataset import Dataset
-from masking_fast.data.errors import InputError
 from masking_fast.data.sources import read_dataset
 from masking_fast.mask import Mask
 from masking_fast.train import outputs, ranks

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from masking_fast.data.errors import InputError, require_known
+from masking_fast._base.errors import InputError, require_known
 from masking_fast.train.methods import method_names
 
 LARGEST_LEARNING_RATE = 1e30  # Beyond it, the optimiser's own float32 arithmetic overflows.

@@ -9,7 +9,7 @@ from pathlib import Path
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-from masking_fast.data.errors import InputError, require_known
+from masking_fast._base.errors import InputError, require_known
 from masking_fast.train import ranks
 from masking_fast.train.settings import Settings
 

@@ -9,17 +9,17 @@ from kit.problems import in_float64, leaves
 ARITHMETIC = 5e-6
 
 
-def upstream_like(value):
+def grad_output_like(value):
     """A gradient from above, of both signs, that every dtype holds exactly."""
     steps = torch.randint(-8, 8, value.shape, generator=torch.Generator().manual_seed(1))
     return ((steps + 0.5) / 8 if value.ndim else torch.tensor(0.75)).to(value)
 
 
-def evaluate(op, problem, upstream=upstream_like):
+def evaluate(op, problem, grad_output=grad_output_like):
     """The op's value, under "value", and its gradients, under the names of their arguments."""
     inputs = leaves(problem)
     value = op(**problem | inputs)
-    gradients = torch.autograd.grad(value, list(inputs.values()), upstream(value), materialize_grads=True)
+    gradients = torch.autograd.grad(value, list(inputs.values()), grad_output(value), materialize_grads=True)
     return {"value": value.detach(), **dict(zip(inputs, gradients, strict=True))}
 
 
@@ -58,20 +58,20 @@ def term_sizes(name, expected, problem):
     return expected.abs() + row_size * logits.softmax(axis).nan_to_num(0)
 
 
-def check(op, problem, *, upstream=upstream_like, slack=1.0, negligible=0.0, truth=None):
+def check(op, problem, *, grad_output=grad_output_like, slack=1.0, negligible=0.0, truth=None):
     """Asserts that `op` gives what `truth` (itself, by default) gives in float64 on the reference.
 
     `slack` widens the tolerance where the problem itself is ill-conditioned, and errors under
     `negligible` pass in any cell. Returns the results.
     """
-    actual = evaluate(op, problem, upstream)
+    actual = evaluate(op, problem, grad_output)
     exact = in_float64(problem)
     with mf.backend("reference"):
-        expected = sizes = evaluate(truth or op, exact, upstream)
+        expected = sizes = evaluate(truth or op, exact, grad_output)
         if (
             truth or op
         ) is mf.transition_product:  # Its gradients add up a term of either sign for each label.
-            sizes = evaluate(mf.transition_product, exact, lambda value: upstream(value).abs())
+            sizes = evaluate(mf.transition_product, exact, lambda value: grad_output(value).abs())
     for name, result in actual.items():
         assert name == "value" or result.dtype == problem[name].dtype, name
         allowed = (

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 import masking_fast as mf
 from kit import problems
-from masking_fast import chunks
-from masking_fast.backends import head
+from masking_fast._base import chunks
+from masking_fast.backends import linear_loss
 
 OPERANDS = ("features", "head_weight", "head_bias")
 
@@ -14,7 +14,7 @@ OPERANDS = ("features", "head_weight", "head_bias")
 def shrink_chunks(monkeypatch, rows=4):
     monkeypatch.setattr(chunks, "most_rows", lambda *_: rows)
     monkeypatch.setattr(chunks, "least_rows", lambda *_: rows)
-    monkeypatch.setattr(head, "TILED_BYTES_PER_LOGIT", 10**6)
+    monkeypatch.setattr(linear_loss, "TILED_BYTES_PER_LOGIT", 10**6)
 
 
 def draw(mask, batch, width=5, *, bias=True, **options):

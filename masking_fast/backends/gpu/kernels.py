@@ -12,7 +12,7 @@ from torch import Tensor
 from masking_fast.backends.gpu.plans import BackwardPlan, ForwardPlan, Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
 from masking_fast.backends.rule import State
-from masking_fast.layout import Layout
+from masking_fast.sparse.layout import Layout
 
 
 class Forward(NamedTuple):
@@ -39,7 +39,7 @@ class Backward(NamedTuple):
     plan: BackwardPlan
     saved: Tensor
     scratch: Tensor | None
-    upstream: Tensor  # float32, in the shape of the result; of any stride if it has one axis
+    grad_output: Tensor  # float32, in the shape of the result; of any stride if it has one axis
     logits_gradient: Tensor | None
     target_gradient: Tensor | None
     tallies: Tensor | None
@@ -77,11 +77,11 @@ class Kernels(Protocol):
     def theta_gradient(self, call: Elbo, sweep: Sweep, tallies: Tensor, out: Tensor) -> None:
         """From `[draws, nnz + TOTALS]` tallies and `call.theta`, the structure term included."""
 
-    def structure(self, call: Structure, sweep: Sweep, upstream: Tensor | None, out: Tensor) -> None:
-        """f(softmax(theta)), or with an `upstream` the gradient in theta. All share one dtype."""
+    def structure(self, call: Structure, sweep: Sweep, grad_output: Tensor | None, out: Tensor) -> None:
+        """f(softmax(theta)), or with an `grad_output` the gradient in theta. All share one dtype."""
 
-    def sigmoid(self, call: Sigmoid, upstream: Tensor | None, out: Tensor) -> None:
-        """f(s), or with an `upstream` its gradient. All are flat and share one dtype."""
+    def sigmoid(self, call: Sigmoid, grad_output: Tensor | None, out: Tensor) -> None:
+        """f(s), or with an `grad_output` its gradient. All are flat and share one dtype."""
 
     def update(
         self, state: State, layout: Layout, evidence: Tensor, sweep: Sweep, scratch: Tensor, stages: Stage

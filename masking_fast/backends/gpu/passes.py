@@ -15,7 +15,7 @@ from masking_fast.backends import jobs, replay, rule, value_checks
 from masking_fast.backends.gpu import plans, table
 from masking_fast.backends.gpu.kernels import Backward, Forward, Kernels, Stage
 from masking_fast.backends.jobs import REDUCTIONS, Call, Elbo, Gradients, Product, Sigmoid, Structure
-from masking_fast.layout import Layout
+from masking_fast.sparse.layout import Layout
 
 _FLOAT = torch.float32
 _TOGETHER, _IN_TURN = [Stage.COUNT | Stage.MIX], [Stage.COUNT, Stage.MIX]
@@ -54,7 +54,12 @@ class Passes:
         return self._forward(_as_elbo(call), call.logits.shape, None)
 
     def elbo_backward(
-        self, call: Elbo, saved: Tensor, upstream: Tensor, wanted: Sequence[bool], room: Tensor | None = None
+        self,
+        call: Elbo,
+        saved: Tensor,
+        grad_output: Tensor,
+        wanted: Sequence[bool],
+        room: Tensor | None = None,
     ) -> Gradients:
         call, shape = _in_one_piece(call), _shape(call)
         logits, pitch = call.logits, shape.nnz + rule.TOTALS
@@ -80,8 +85,8 @@ class Passes:
         elif tallied:
             tallies = saved.new_zeros(plan.copies * pitch)
 
-        upstream = _rows(upstream) if upstream.dim() == 2 else upstream
-        work = Backward(call, plan, saved, scratch, upstream, gradients[0], gradients[1], tallies)
+        grad_output = _rows(grad_output) if grad_output.dim() == 2 else grad_output
+        work = Backward(call, plan, saved, scratch, grad_output, gradients[0], gradients[1], tallies)
         with torch.cuda.device_of(logits):
             (self.kernels.dense_backward if shape.dense else self.kernels.hard_backward)(work)
             if tallies is not None:
@@ -95,27 +100,27 @@ class Passes:
         return [*gradients, leak, None]
 
     def product_backward(
-        self, call: Product, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]
+        self, call: Product, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]
     ) -> Gradients:
         as_elbo = wanted[0], False, wanted[1], wanted[2], False
-        logits, _, theta, leak, _ = self.elbo_backward(_as_elbo(call), saved, upstream, as_elbo)
+        logits, _, theta, leak, _ = self.elbo_backward(_as_elbo(call), saved, grad_output, as_elbo)
         return [logits, theta, leak]
 
     def structure_forward(self, call: Structure) -> tuple[Tensor, Tensor]:
         return self._structure(call, None), call.theta.new_empty(0, dtype=_FLOAT)
 
     def structure_backward(
-        self, call: Structure, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]
+        self, call: Structure, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]
     ) -> Gradients:
-        return [self._structure(call, _rows(upstream))]
+        return [self._structure(call, _rows(grad_output))]
 
     def sigmoid_forward(self, call: Sigmoid) -> tuple[Tensor, Tensor]:
         return self._sigmoid(call, None), call.s.new_empty(0, dtype=_FLOAT)
 
     def sigmoid_backward(
-        self, call: Sigmoid, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]
+        self, call: Sigmoid, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]
     ) -> Gradients:
-        return [self._sigmoid(call, _rows(upstream.reshape(-1)))]
+        return [self._sigmoid(call, _rows(grad_output.reshape(-1)))]
 
     def update(self, state: rule.State, layout: Layout, evidence: Tensor) -> None:
         sweep = self._update_plan(layout.classes, layout.nnz, layout.widest_row)
@@ -149,21 +154,21 @@ class Passes:
             (self.kernels.dense_forward if shape.dense else self.kernels.hard_forward)(work)
         return result, saved
 
-    def _structure(self, call: Structure, upstream: Tensor | None) -> Tensor:
+    def _structure(self, call: Structure, grad_output: Tensor | None) -> Tensor:
         theta, layout = _rows(call.theta), call.layout
         out = theta.new_empty(theta.shape)
         if out.numel():
             draws = len(theta) if theta.dim() == 2 else None
             sweep = plans.sweep(layout.classes, layout.nnz, layout.widest_row, draws, self.kernels.GRAIN)
             with torch.cuda.device_of(theta):
-                self.kernels.structure(call._replace(theta=theta), sweep, upstream, out)
+                self.kernels.structure(call._replace(theta=theta), sweep, grad_output, out)
         return out
 
-    def _sigmoid(self, call: Sigmoid, upstream: Tensor | None) -> Tensor:
+    def _sigmoid(self, call: Sigmoid, grad_output: Tensor | None) -> Tensor:
         out = call.s.new_empty(call.s.shape)
         if out.numel():
             with torch.cuda.device_of(out):
-                self.kernels.sigmoid(call._replace(s=_rows(call.s.reshape(-1))), upstream, out.view(-1))
+                self.kernels.sigmoid(call._replace(s=_rows(call.s.reshape(-1))), grad_output, out.view(-1))
         return out
 
     def _entry(self, shape: plans.Shape, device: torch.device, itemsize: int) -> table.Entry:

@@ -11,7 +11,7 @@ from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
 from masking_fast.backends.triton import dense, hard, language, learning, support
 from masking_fast.backends.triton.sigmoid import tempered_sigmoid
 from masking_fast.backends.triton.transpose import transpose_tiles
-from masking_fast.layout import Layout
+from masking_fast.sparse.layout import Layout
 
 GRAIN = Grain(rows=1, cells=1, blocks=8192)
 _SIGMOID_BLOCK = 2048
@@ -80,17 +80,17 @@ def theta_gradient(call: Elbo, sweep: Sweep, tallies: Tensor, out: Tensor) -> No
     _theta_gradient(call, sweep, tallies, out, call.allowed, call.structure_weight, tallied=True)
 
 
-def structure(call: Structure, sweep: Sweep, upstream: Tensor | None, out: Tensor) -> None:
-    if upstream is None:
+def structure(call: Structure, sweep: Sweep, grad_output: Tensor | None, out: Tensor) -> None:
+    if grad_output is None:
         support.structure[sweep.blocks, sweep.parts](**_sweep(call.theta, call, sweep), out=out)
     else:
-        _theta_gradient(call, sweep, upstream, out, None, 0.0, tallied=False)
+        _theta_gradient(call, sweep, grad_output, out, None, 0.0, tallied=False)
 
 
-def sigmoid(call: Sigmoid, upstream: Tensor | None, out: Tensor) -> None:
+def sigmoid(call: Sigmoid, grad_output: Tensor | None, out: Tensor) -> None:
     size = out.numel()
     tempered_sigmoid[-(-size // _SIGMOID_BLOCK), 1](
-        call.s, upstream, out, size, call.alpha, call.beta, _SIGMOID_BLOCK, **language.options(8)
+        call.s, grad_output, out, size, call.alpha, call.beta, _SIGMOID_BLOCK, **language.options(8)
     )
 
 
@@ -122,7 +122,7 @@ def transpose(batch: Tensor, out: Tensor) -> None:
 def _theta_gradient(
     call: Elbo | Structure,
     sweep: Sweep,
-    upstream: Tensor,
+    grad_output: Tensor,
     out: Tensor,
     allowed: Tensor | None,
     structure_weight: float,
@@ -131,8 +131,8 @@ def _theta_gradient(
     support.theta_gradient[sweep.blocks, sweep.parts](
         **_sweep(call.theta, call, sweep),
         allowed=allowed,
-        upstream=upstream,
-        upstream_stride=upstream.stride(0),
+        grad_output=grad_output,
+        grad_output_stride=grad_output.stride(0),
         out=out,
         structure_weight=structure_weight,
         TALLIED=tallied,
@@ -196,8 +196,8 @@ def _forward(work: Forward) -> dict[str, Any]:
 
 def _backward(work: Backward) -> dict[str, Any]:
     return _rows(work) | {
-        "upstream": work.upstream,
-        "upstream_stride": work.upstream.stride(0) if work.upstream.dim() else 0,
+        "grad_output": work.grad_output,
+        "grad_output_stride": work.grad_output.stride(0) if work.grad_output.dim() else 0,
         "gradient": work.logits_gradient,
         "tallies": work.tallies,
         "copies": work.plan.copies,

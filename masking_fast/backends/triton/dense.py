@@ -184,8 +184,8 @@ def backward(
     packed: tl.tensor,
     saved: tl.tensor,
     scratch: tl.tensor,
-    upstream: tl.tensor,
-    upstream_stride: tl.int64,
+    grad_output: tl.tensor,
+    grad_output_stride: tl.int64,
     gradient: tl.tensor,
     target_gradient: tl.tensor,
     tallies: tl.tensor,
@@ -221,7 +221,7 @@ def backward(
         scale = tl.zeros((HEIGHT,), tl.float32)
         if labels is not None or soft is not None:
             scale = tl.where(
-                live, tl.load(upstream + row * upstream_stride, live) * sign / tl.load(saved), 0.0
+                live, tl.load(grad_output + row * grad_output_stride, live) * sign / tl.load(saved), 0.0
             )
         if LEARNS:
             unit = _one_sample(soft, row * soft_stride, live, classes, WIDTH)
@@ -236,7 +236,7 @@ def backward(
             )
             log_p, kept, leak_slope = maths.likelihood(total, column_shift, column_total, leak)
             if labels is None and soft is None:
-                slope = tl.load(upstream + row[:, None] * upstream_stride + column[None, :], valid, 0.0)
+                slope = tl.load(grad_output + row[:, None] * grad_output_stride + column[None, :], valid, 0.0)
             else:
                 given = _targets(soft, row * soft_stride, label, column, valid)
                 pull = tl.where(valid, -scale[:, None] * _class_weights(weight, column, classes), 0.0)

@@ -124,8 +124,8 @@ def backward(
     weight: tl.tensor,
     packed: tl.tensor,
     saved: tl.tensor,
-    upstream: tl.tensor,
-    upstream_stride: tl.int64,
+    grad_output: tl.tensor,
+    grad_output_stride: tl.int64,
     gradient: tl.tensor,
     tallies: tl.tensor,
     rows: tl.int64,
@@ -162,7 +162,7 @@ def backward(
         column_shift = tl.load(sums + rows + rows, live, 0.0)
         column_total = tl.load(sums + rows + rows + rows, live, 1.0)
         log_p, kept, leak_slope = maths.likelihood(total, column_shift, column_total, leak)
-        scale = tl.where(live, tl.load(upstream + row * upstream_stride, live, 0.0) * unit * mass, 0.0)
+        scale = tl.where(live, tl.load(grad_output + row * grad_output_stride, live, 0.0) * unit * mass, 0.0)
         softmax_scale, share_scale = scale * kept / total, scale * kept * maths.inverse_or_zero(column_total)
         if gradient is not None and TABLED:
             out = gradient + row * logits_stride

@@ -11,7 +11,7 @@ from masking_fast.backends.triton.language import read, write
 @triton.jit(do_not_specialize=["size"])
 def tempered_sigmoid(
     s: tl.tensor,
-    upstream: tl.tensor,
+    grad_output: tl.tensor,
     out: tl.tensor,
     size: tl.int64,
     alpha: tl.float32,
@@ -21,15 +21,15 @@ def tempered_sigmoid(
     first = tl.program_id(0).to(tl.int64) * BLOCK
     place = first + tl.arange(0, BLOCK)
     if first + BLOCK <= size:
-        _cells(s, upstream, out, place, tl.full((BLOCK,), True, tl.int1), alpha, beta)
+        _cells(s, grad_output, out, place, tl.full((BLOCK,), True, tl.int1), alpha, beta)
     else:
-        _cells(s, upstream, out, place, place < size, alpha, beta)
+        _cells(s, grad_output, out, place, place < size, alpha, beta)
 
 
 @triton.jit
 def _cells(
     s: tl.tensor,
-    upstream: tl.tensor,
+    grad_output: tl.tensor,
     out: tl.tensor,
     place: tl.tensor,
     inside: tl.tensor,
@@ -37,7 +37,7 @@ def _cells(
     beta: tl.tensor,
 ) -> None:
     x = (read(s + place, inside, 0.0) - alpha) / beta
-    if upstream is None:
+    if grad_output is None:
         write(out + place, maths.sigmoid(x), inside)
     else:
-        write(out + place, read(upstream + place, inside, 0.0) * maths.sigmoid_slope(x) / beta, inside)
+        write(out + place, read(grad_output + place, inside, 0.0) * maths.sigmoid_slope(x) / beta, inside)

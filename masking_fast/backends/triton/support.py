@@ -161,10 +161,10 @@ def _in_log_s(
     cell: tl.tensor, end: tl.tensor, context: tl.tuple, allowed: tl.tensor, TALLIED: tl.constexpr
 ) -> tl.tuple:
     """s, and the gradient in ln s: from the tallies and K, or from the gradient in f(s)."""
-    theta, upstream, shift, total, scale, alpha, beta = context
+    theta, grad_output, shift, total, scale, alpha, beta = context
     present = cell < end
     s = tl.exp(read(theta + cell, present, -INFINITY) - shift) / total
-    given, tempered = read(upstream + cell, present, 0.0), (s - alpha) / beta
+    given, tempered = read(grad_output + cell, present, 0.0), (s - alpha) / beta
     if TALLIED:
         side = _side(allowed, cell, present)
         slope = given + maths.weighted(scale, s * side * maths.sigmoid(side * tempered) / beta)
@@ -179,8 +179,8 @@ def theta_gradient(
     theta_stride: tl.int64,
     packed: tl.tensor,
     allowed: tl.tensor,
-    upstream: tl.tensor,
-    upstream_stride: tl.int64,
+    grad_output: tl.tensor,
+    grad_output_stride: tl.int64,
     out: tl.tensor,
     draws: tl.int64,
     classes: tl.int32,
@@ -195,7 +195,7 @@ def theta_gradient(
 ) -> None:
     """From a gradient g in ln s, that in theta: g - s * (the row's sum of g)."""
     draw = _draws(HEIGHT, STACK)
-    own, above = theta + draw * theta_stride, upstream + draw * upstream_stride
+    own, above = theta + draw * theta_stride, grad_output + draw * grad_output_stride
     scale = 0.0
     if TALLIED:
         scale = maths.weighted(structure_weight, tl.load(above + nnz + 1, draw < draws, 0.0) / classes)

@@ -1,4 +1,4 @@
-"""The job `Head` as launches of the kernels in head.py, around those of the loss for hard targets."""
+"""The fused head as launches of tiled_kernels.py, around those of the loss for hard targets."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from masking_fast.backends import triton as kernels
 from masking_fast.backends.gpu.passes import Passes, card_of
 from masking_fast.backends.gpu.table import ANY_CARD, Entry, Tile
 from masking_fast.backends.jobs import Gradients, Head
-from masking_fast.backends.triton import hard, head
+from masking_fast.backends.triton import hard, tiled_kernels
 from masking_fast.backends.triton.language import options
 from masking_fast.mask import MAX_CELLS
 
@@ -71,27 +71,27 @@ def head_forward(call: Head) -> tuple[Tensor, Tensor]:
     parts = empty(rows, grid[1], 2), empty(rows, grid[1], width) if averages else None
     table, means = empty(rows, _pitch(call)), empty(rows * width * averages)
     with torch.cuda.device_of(features):
-        head.sums[grid](*operands, *parts, rows, len(weight), WIDTH=width, **settings)
-        head.tabulate[rows, 1](
+        tiled_kernels.sums[grid](*operands, *parts, rows, len(weight), WIDTH=width, **settings)
+        tiled_kernels.tabulate[rows, 1](
             *operands, *parts, table, means if averages else None, grid[1], **_by_row(call)
         )
     result, saved = _LOSS.elbo_forward(call.rows(table, slice(None)))
     return result, torch.cat([means, table.view(-1), saved])
 
 
-def head_backward(call: Head, saved: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> Gradients:
+def head_backward(call: Head, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]) -> Gradients:
     jobs.check_saved(saved, saved_size(call))
     features, weight, _ = _operands(call)
     means, table, saved = saved.split(_sizes(call))
     rows, loss = len(features), call.rows(table.view(-1, _pitch(call)), slice(None))
-    slopes, *others = _LOSS.elbo_backward(loss, saved, upstream, [any(wanted[:3]), *wanted[3:]])
+    slopes, *others = _LOSS.elbo_backward(loss, saved, grad_output, [any(wanted[:3]), *wanted[3:]])
     if slopes is None:
         return [None, None, None, *others]
     in_features = torch.empty_like(features) if wanted[0] else None
     factors = table.new_empty(2, rows)
     keys = table.new_empty(len(table) - rows * _SOURCES_AT, dtype=torch.int32)
     with torch.cuda.device_of(features):
-        head.features_gradient[rows, 1](
+        tiled_kernels.features_gradient[rows, 1](
             weight, table, slopes, means if wanted[0] else None, in_features, factors, keys, **_by_row(call)
         )
         if not any(wanted[1:3]):
@@ -115,7 +115,7 @@ def _head_gradients(
     ]
     largest = torch.linalg.vector_norm(factors[0], torch.inf)
     sizes = len(features), classes, _pitch(call)
-    head.weight_gradient[tiles, splits](
+    tiled_kernels.weight_gradient[tiles, splits](
         *operands, table, slopes, factors, largest, *pairs, *out, *sizes, WIDTH=width, **settings
     )
     return [x if x is None else x.squeeze(0) if splits == 1 else x.sum(0).to(weight.dtype) for x in out]

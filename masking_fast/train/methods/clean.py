@@ -1,8 +1,8 @@
 """The ceiling: cross-entropy on the clean training list, or the labels before `--noise` and `--labels`."""
 
+from masking_fast._base.errors import InputError
 from masking_fast.data.clothing1m import CLOTHING1M
 from masking_fast.data.dataset import Split
-from masking_fast.data.errors import InputError
 from masking_fast.train.methods.noisy import Noisy
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn, optim
 
 from masking_fast.functional import masked_elbo
-from masking_fast.layout import locate
 from masking_fast.loss import tempering
+from masking_fast.sparse.layout import locate
 from masking_fast.train.method import Method, Task
 from masking_fast.train.support import transition_of, widen
 from masking_fast.transition import Transition

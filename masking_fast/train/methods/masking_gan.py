@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn, optim
 
 from masking_fast.functional import masking_loss, transition_structure
-from masking_fast.layout import locate
 from masking_fast.loss import tempering
+from masking_fast.sparse.layout import locate
 from masking_fast.train.method import Method, Task
 from masking_fast.train.support import transition_of, widen
 from masking_fast.transition import Transition

@@ -1,6 +1,6 @@
 """The mark for a learned transition: the loss is given the one that `--noise` drew the labels from."""
 
-from masking_fast.data.errors import InputError
+from masking_fast._base.errors import InputError
 from masking_fast.loss import MaskingLoss
 from masking_fast.train.method import Task
 from masking_fast.train.methods.masking import Masking

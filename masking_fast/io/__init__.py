@@ -1,0 +1,1 @@
+"""Reading and writing text files: tables, class lists and mask files."""
