@@ -1,0 +1,1 @@
+"""The accuracy suite: noises crossed with masks, and real noisy labels."""

@@ -1,0 +1,54 @@
+"""The noises and the masks that the suite crosses. Rows are true classes."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+import masking_fast as mf
+from benchmarks.noise.data import Data
+from masking_fast.data.noise import corrupt, named_noise
+
+CLASSES = 10
+PAPER_NOISES = ("tridiagonal", "column", "block")
+_STAY = torch.eye(CLASSES)
+
+NOISES = {name: named_noise(name, [*map(str, range(CLASSES))]).to_dense() for name in PAPER_NOISES} | {
+    "pairs": 0.55 * _STAY + 0.45 * _STAY.roll(1, 1),
+    "sink": 0.65 * _STAY + 0.35 * _STAY[3],
+    "uniform": 0.5 * _STAY + 0.5 / CLASSES,
+    "none": _STAY,
+}
+MASKS = ("right", "transposed", "unrelated", "half right", "too wide", "none")
+
+
+def with_noise(data: Data, noise: str, seed: int) -> Data:
+    return replace(data, given=corrupt(data.true, mf.Transition.from_dense(NOISES[noise]), seed))
+
+
+def allowed_flips(noise: str, mask: str) -> Tensor:
+    right = NOISES[noise] > 0
+    unrelated = _STAY.roll(4, 1).bool() | _STAY.roll(7, 1).bool()
+    flips = {
+        "right": right,
+        "transposed": right.T,
+        "unrelated": unrelated,
+        "half right": torch.where(torch.arange(CLASSES)[:, None] < CLASSES // 2, right, unrelated),
+        "too wide": right | right.T | unrelated,
+        "none": torch.ones_like(right),
+    }
+    return flips[mask] | _STAY.bool()
+
+
+def masks_for(noise: str) -> dict[str, mf.Mask]:
+    """Each distinct mask once: a symmetric noise's transposed mask is its right one."""
+    masks: dict[str, mf.Mask] = {}
+    for name in MASKS:
+        if (mask := mf.Mask.from_dense(allowed_flips(noise, name))) not in masks.values():
+            masks[name] = mask
+    return masks
+
+
+def held_out(learner: str, noise: str, long_tailed: bool) -> bool:
+    """A third of the rows, with all their masks, on which no constant of the rule was chosen."""
+    return (list(NOISES).index(noise) + long_tailed + 2 * (learner == "features")) % 3 == 2
