@@ -17,9 +17,9 @@ import masking_fast as mf
 from benchmarks.table import print_head, print_row
 from masking_fast.data.clothing1m import CATEGORIES, CLOTHING1M
 from masking_fast.data.dataset import Dataset
-from masking_fast.data.masks import named_mask
 from masking_fast.data.noise import corrupt
 from masking_fast.data.sources import read_dataset
+from masking_fast.data.structures import named_mask
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.loader import Loader

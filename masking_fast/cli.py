@@ -179,7 +179,7 @@ def reproduce(
 ) -> None:
     """Run one of the paper's comparisons: every method, several seeds, a table and curves. It resumes."""
     with _one_line_errors():
-        from masking_fast.train.reproduce.runs import run_comparison
+        from masking_fast.train.reproduce.command import run_comparison
 
         out = out or Path("runs", f"{experiment}-{budget}")
         run_comparison(experiment, out, budget, seeds, only or [], _settings_in(context))

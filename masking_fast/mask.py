@@ -15,10 +15,10 @@ from torch import Tensor
 
 from masking_fast._base.scalars import positive
 from masking_fast.io import mask_files
-from masking_fast.io.files import write_whole
+from masking_fast.io.atomic import write_whole
+from masking_fast.sparse.ancestors import Taxonomy, ancestors
 from masking_fast.sparse.layout import Integers, Layout, copy_on_device, on_device, pack
 from masking_fast.sparse.neighbours import class_vectors, nearest
-from masking_fast.sparse.taxonomy import Taxonomy, ancestors
 
 Classes = int | Sequence[str]
 MAX_CELLS = 2**28

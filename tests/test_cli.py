@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from masking_fast import backends
 from masking_fast.cli import TRAIN_EXTRA_MODULES
-from masking_fast.data.masks import MASKS
+from masking_fast.data.structures import MASKS
 from masking_fast.train import demo, trackers
 
 RUN_FILES = {

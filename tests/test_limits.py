@@ -12,7 +12,7 @@ from kit.limits import spare_memory
 from masking_fast import Mask
 from masking_fast._base.errors import InputError, nearest_names
 from masking_fast.data.images import decode
-from masking_fast.data.masks import named_mask
+from masking_fast.data.structures import named_mask
 from masking_fast.io.text import LARGEST_FILE
 from masking_fast.train.settings import Settings
 

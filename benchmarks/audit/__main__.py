@@ -17,8 +17,8 @@ from sklearn.metrics import average_precision_score
 import masking_fast as mf
 from benchmarks.audit.outputs import HUMAN
 from benchmarks.table import print_head, print_row
-from masking_fast.data.masks import named_mask
 from masking_fast.data.noise import FLIP_RATES
+from masking_fast.data.structures import named_mask
 
 RANKINGS = "self_confidence", "normalized_margin", "confidence_weighted_entropy"
 TOP = 0.25  # of as many samples as there are wrong labels

@@ -11,7 +11,7 @@ from masking_fast.audit.findings import audit_labels
 from masking_fast.audit.labels import read_labels
 from masking_fast.audit.report import Subject
 from masking_fast.data import arrays
-from masking_fast.data.masks import MASKS, mask_by_name_or_file
+from masking_fast.data.structures import MASKS, mask_by_name_or_file
 from masking_fast.io import mask_files
 from masking_fast.io.classes import loose_key, number_labels, read_classes
 from masking_fast.io.locks import holding

@@ -10,7 +10,7 @@ from torch import Tensor
 from masking_fast.audit import report
 from masking_fast.audit.advice import Advice
 from masking_fast.audit.findings import Findings
-from masking_fast.io.files import write_together
+from masking_fast.io.atomic import write_together
 from masking_fast.io.tables import table_bytes
 from masking_fast.transition import Transition
 

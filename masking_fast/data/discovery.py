@@ -10,8 +10,8 @@ from masking_fast.data import clothing1m
 from masking_fast.data.arrays import SUFFIXES
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.features import read_features
-from masking_fast.data.folders import entries, folder_classes, read_class_folders, subfolders
 from masking_fast.data.paths import locate
+from masking_fast.data.walk import entries, folder_classes, read_class_folders, subfolders
 from masking_fast.io.classes import loose_key, number_labels, read_classes, refuse_header, shared_classes
 from masking_fast.io.tables import Rows, read_table
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from masking_fast._base.errors import require_known
-from masking_fast.data.masks import named_mask
+from masking_fast.data.structures import named_mask
 from masking_fast.transition import Transition
 
 # The probability of each single flip: where a class has one possible flip, and where it has more.

@@ -9,7 +9,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from masking_fast._base.errors import InputError, require_known
-from masking_fast.data.masks import MASKS
+from masking_fast.data.structures import MASKS
 from masking_fast.io.text import read_text
 from masking_fast.train.settings import Settings
 

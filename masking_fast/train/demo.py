@@ -8,7 +8,7 @@ from rich.table import Table
 
 from masking_fast.data.digits import read_digits
 from masking_fast.data.noise import named_noise
-from masking_fast.train import outputs
+from masking_fast.train import results
 from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment, Result
 from masking_fast.train.folder import RunFolder, first_unused
@@ -33,7 +33,7 @@ def run_demo(out: Path) -> None:
             loader = Loader(progress, workers=0)
             noisy, masking = (experiment.run(loader) for experiment in experiments)
         masking.metrics["cross_entropy_test_accuracy"] = noisy.metrics["test_accuracy"]
-        outputs.save(masking, out)
+        results.save(masking, out)
     _print_accuracies(console, noisy, masking)
     _print_transitions(console, digits.classes, masking.transition, named_noise(NOISE, digits.classes))
     console.print(f"\nThe MASKING run is saved in {out}")

@@ -14,12 +14,11 @@ from masking_fast import backends
 from masking_fast._base.errors import InputError
 from masking_fast.audit.findings import Findings
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.data.masks import MASKS
+from masking_fast.data.structures import MASKS
 from masking_fast.mask import MAX_CELLS, Mask
 from masking_fast.train import ranks
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.classifier import Classifier
-from masking_fast.train.findings import audit_run
 from masking_fast.train.folder import RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.loop import Loop, Position
@@ -27,6 +26,7 @@ from masking_fast.train.method import Task, names_a_mask
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import ModelCard
 from masking_fast.train.recipe import choose_recipe
+from masking_fast.train.self_audit import audit_run
 from masking_fast.train.settings import INCIDENTAL, Settings, flag
 from masking_fast.train.trackers import require_installed, tracked_accelerator
 from masking_fast.transition import Transition
@@ -50,43 +50,55 @@ class Result:
 class Experiment:
     """Making one checks the settings against the data and builds the model; `run` does the slow work."""
 
-    def __init__(self, dataset: Dataset, settings: Settings, learned: Mask | None = None) -> None:
-        """`learned` is the mask to use if the settings name none."""
+    def __init__(self, dataset: Dataset, settings: Settings) -> None:
         require_installed(settings.tracker)
         self.dataset, self.task = dataset, Task.from_settings(dataset, settings)
-        if self.task.mask is None:
-            self.task = replace(self.task, mask=learned)
-        set_seed(settings.seed)
-        kind, classes = method_class(settings.method), len(dataset.classes)
-        if kind.default_estimate is not None and classes**2 > MAX_CELLS:
-            raise InputError(
-                f"{settings.method} starts from an estimate of every flip, so its limit is "
-                f"{math.isqrt(MAX_CELLS):,} classes, and the data has {classes:,}"
-            )
-        self.method = kind(self.task)
-        self.split = self.method.split()
-        self.recipe = choose_recipe(dataset, settings)
-        self.card = self.recipe.card(dataset.classes)
-        if self.method.default_estimate is None:
+        self.kind, classes = method_class(settings.method), len(dataset.classes)
+        if self.kind.default_estimate is None:
             for name in ("estimate", "noisy_run"):
                 if getattr(settings, name) is not None:
                     raise InputError(
                         f"{settings.method} starts from no noisy run, so it takes no {flag(name)}"
                     )
+        elif classes**2 > MAX_CELLS:
+            raise InputError(
+                f"{settings.method} starts from an estimate of every flip, so its limit is "
+                f"{math.isqrt(MAX_CELLS):,} classes, and the data has {classes:,}"
+            )
+        self.recipe = choose_recipe(dataset, settings)
+        self.card = self.recipe.card(dataset.classes)
         self.settings = replace(
             self.recipe.fill(settings),
-            mask=self.task.mask_name if self.method.uses_mask else None,
-            estimate=settings.estimate or self.method.default_estimate,
+            mask=self.task.mask_name if self.kind.uses_mask else None,
+            estimate=settings.estimate or self.kind.default_estimate,
         )
+        if not self.lacks_mask:
+            self._build_method()
         set_seed(settings.seed)  # Every method starts from the same weights, whatever it has drawn.
         self.model = self.card.build(self.recipe.pretrained)
+
+    @property
+    def lacks_mask(self) -> bool:
+        """Whether the method needs a mask, and none is named. It then waits for `use_mask`."""
+        learns_one = len(self.dataset.classes) <= self.kind.learns_mask_up_to
+        return self.kind.uses_mask and self.task.mask is None and not learns_one
+
+    def use_mask(self, mask: Mask) -> None:
+        """Give the method a mask that the settings do not name."""
+        self.task = replace(self.task, mask=mask)
+        self._build_method()
+
+    def _build_method(self) -> None:
+        set_seed(self.settings.seed)
+        self.method = self.kind(self.task)
+        self.split = self.method.split()
 
     def identity(self) -> dict[str, Any]:
         """All that decides the weights."""
         chosen = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
-        if self.method.uses_mask and not names_a_mask(self.dataset, self.settings):
+        if self.kind.uses_mask and not names_a_mask(self.dataset, self.settings):
             chosen["mask"] = "left out"
-        elif self.method.uses_mask and chosen["mask"] not in MASKS:  # A file may move, but not change.
+        elif self.kind.uses_mask and chosen["mask"] not in MASKS:  # A file may move, but not change.
             chosen |= {"mask": None, "mask_digest": self.task.require_mask().digest().hex()}
         return {"data_digest": self.dataset.digest, "processes": ranks.world().num_processes, **chosen}
 
@@ -110,10 +122,10 @@ class Experiment:
         self,
         loader: Loader,
         folder: RunFolder | None = None,
-        noisy_model: Callable[[], bytes] | None = None,
+        noisy_model: bytes | None = None,
         log: Callable[[str], None] = lambda line: None,
     ) -> Result:
-        """Train from the checkpoint in `folder`, if any. `noisy_model` gives a noisy run's saved model."""
+        """Train from the checkpoint in `folder`, if any. `noisy_model` is a noisy run's saved model."""
         settings, recipe, model = self.settings, self.recipe, self.model
         checkpoint = folder.load_checkpoint() if folder else None
         fresh = checkpoint is None
@@ -129,7 +141,7 @@ class Experiment:
         if fresh and settings.estimate is not None:
             if noisy_model is None:
                 raise ValueError(f"{settings.method} starts from a noisy run, and was given none")
-            model.load_state_dict(load(noisy_model()))
+            model.load_state_dict(load(noisy_model))
             self.method.start_from(
                 estimate_transition(classifier, images, len(self.split), settings.estimate)
             )

@@ -14,7 +14,7 @@ import torch
 
 from masking_fast._base.errors import InputError
 from masking_fast.audit import outputs as findings
-from masking_fast.io.files import write_whole
+from masking_fast.io.atomic import write_whole
 from masking_fast.io.locks import holding
 from masking_fast.train import ranks
 from masking_fast.train.settings import flag
@@ -55,6 +55,9 @@ class RunFolder:
                     for name in (SETTINGS, IDENTITY):  # There is nothing to lose.
                         (self.path / name).unlink()
                 raise
+
+    def holds(self, name: str) -> bool:
+        return ranks.on_main((self.path / name).exists)
 
     def read(self, name: str) -> bytes | None:
         path = self.path / name

@@ -10,8 +10,8 @@ from torch import Tensor, nn, optim
 
 from masking_fast import backends
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.data.masks import mask_by_name_or_file
 from masking_fast.data.noise import corrupt, named_noise
+from masking_fast.data.structures import mask_by_name_or_file
 from masking_fast.data.taxonomies import read_taxonomy
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Mask

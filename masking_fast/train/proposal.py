@@ -6,6 +6,7 @@ A model takes the labels that it has memorised for right ones. So each half of t
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,63 +16,73 @@ from safetensors.torch import load
 from masking_fast.audit import outputs
 from masking_fast.audit.findings import examine
 from masking_fast.audit.shortlist import Shortlist
-from masking_fast.data.dataset import Dataset
-from masking_fast.io.files import write_whole
+from masking_fast.data.dataset import Dataset, Split
+from masking_fast.io.atomic import write_whole
 from masking_fast.mask import Mask
 from masking_fast.train import ranks
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
-from masking_fast.train.findings import shortlist_of
 from masking_fast.train.folder import MASK
 from masking_fast.train.loader import Loader
-from masking_fast.train.outputs import subject_of
+from masking_fast.train.results import subject_of
+from masking_fast.train.self_audit import shortlist_of
 
 FOLDER = "proposal"
 _IN_USE = ".mask.csv"  # A continued run needs its own mask, whatever is done to the one on show.
 
 
-def learned_mask(
-    out: Path, run: Experiment, loader: Loader, noisy_model: Callable[[Path, Dataset], bytes]
-) -> Mask:
-    """`noisy_model` makes or finds a noisy run in a folder, and gives its saved model."""
-    place, classes, log = out / FOLDER, run.dataset.classes, loader.progress.console.print
-    if not ranks.on_main((place / _IN_USE).exists):
-        log(f"no mask is named, so two noisy runs in {place} propose one")
-        _propose(place, run, loader, noisy_model)
-    mask = ranks.on_main(lambda: Mask.from_file(place / _IN_USE, classes))
+class Proposal:
+    """The proposal of the run in `out`."""
 
-    def show() -> bool:
-        content = (place / _IN_USE).read_bytes()
-        if not (out / MASK).exists():
-            write_whole(out / MASK, content)
-        return (out / MASK).read_bytes() == content
+    def __init__(self, out: Path, experiment: Experiment) -> None:
+        self.out, self.place, self.experiment = out, out / FOLDER, experiment
 
-    if ranks.on_main(show):
-        log(f"the learned mask is in {out / MASK}, and its evidence in {place / outputs.REPORT}")
-    else:
-        log(f"{out / MASK} has been edited, which this run ignores: hand it to --mask in a new one")
-    return mask
+    def exists(self) -> bool:
+        return ranks.on_main((self.place / _IN_USE).exists)
 
+    def halves(self) -> list[tuple[Path, Dataset]]:
+        """The folder and the data of each noisy run. The first trains on the second half."""
+        return [
+            (self.place / f"half-{number}", replace(self.experiment.dataset, train=seen))
+            for number, seen in enumerate(reversed(self._parts), start=1)
+        ]
 
-def _propose(
-    place: Path, run: Experiment, loader: Loader, noisy_model: Callable[[Path, Dataset], bytes]
-) -> None:
-    split, recipe = run.split, run.recipe
-    halves = [np.sort(rows) for rows in np.array_split(np.random.default_rng(0).permutation(len(split)), 2)]
-    parts, listed = [split.select(rows.tolist()) for rows in halves], []
-    for number, (judged, seen) in enumerate([parts, parts[::-1]], start=1):
-        model = run.card.build()
-        model.load_state_dict(load(noisy_model(place / f"half-{number}", replace(run.dataset, train=seen))))
-        classifier = Classifier(model, run.card, recipe.precision, recipe.batch_size)
-        classifier.fuse_head(0)
-        listed.append(shortlist_of(classifier, loader.pipeline(judged, recipe.image_size), judged.labels))
-    everyone = Shortlist.join(listed).in_order(torch.from_numpy(np.concatenate(halves)))
-    findings = examine(everyone, Mask.identity(run.dataset.classes), None, of_labels=True)
+    def make(self, models: list[bytes], loader: Loader) -> None:
+        """From the saved models of the two runs."""
+        run, listed = self.experiment, []
+        for stored, judged in zip(models, self._parts, strict=True):
+            model = run.card.build()
+            model.load_state_dict(load(stored))
+            classifier = Classifier(model, run.card, run.recipe.precision, run.recipe.batch_size)
+            classifier.fuse_head(0)
+            images = loader.pipeline(judged, run.recipe.image_size)
+            listed.append(shortlist_of(classifier, images, judged.labels))
+        everyone = Shortlist.join(listed).in_order(torch.from_numpy(np.concatenate(self._rows)))
+        findings = examine(everyone, Mask.identity(run.dataset.classes), None, of_labels=True)
+        subject = subject_of(run.task.given, run.dataset.classes, run.settings.data, "two noisy runs")
+        ranks.on_main(lambda: outputs.save(findings, self.place, subject))
+        ranks.on_main(lambda: findings.advice.mask.to_file(self.place / _IN_USE))
 
-    def save() -> None:
-        outputs.save(
-            findings, place, subject_of(split, run.dataset.classes, run.settings.data, "two noisy runs")
-        )
-        findings.advice.mask.to_file(place / _IN_USE)
+    def read(self, log: Callable[[str], None]) -> Mask:
+        """The proposed mask. A copy goes to the run's folder, for review."""
+        in_use, shown = self.place / _IN_USE, self.out / MASK
 
-    ranks.on_main(save)
+        def show() -> bool:
+            if not shown.exists():
+                write_whole(shown, in_use.read_bytes())
+            return shown.read_bytes() == in_use.read_bytes()
+
+        if ranks.on_main(show):
+            log(f"the learned mask is in {shown}, and its evidence in {self.place / outputs.REPORT}")
+        else:
+            log(f"{shown} has been edited, which this run ignores: hand it to --mask in a new one")
+        return ranks.on_main(lambda: Mask.from_file(in_use, self.experiment.dataset.classes))
+
+    @cached_property
+    def _rows(self) -> list[np.ndarray]:
+        shuffled = np.random.default_rng(0).permutation(len(self.experiment.task.given))
+        return [np.sort(rows) for rows in np.array_split(shuffled, 2)]
+
+    @cached_property
+    def _parts(self) -> list[Split]:
+        return [self.experiment.task.given.select(rows.tolist()) for rows in self._rows]

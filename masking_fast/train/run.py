@@ -1,4 +1,4 @@
-"""`masking-fast train`."""
+"""`masking-fast train`: read the data, choose the mask, train, and write the results."""
 
 from pathlib import Path
 from typing import Any
@@ -6,16 +6,14 @@ from typing import Any
 from masking_fast._base.errors import InputError
 from masking_fast.data.dataset import Dataset
 from masking_fast.data.sources import read_dataset
-from masking_fast.mask import Mask
-from masking_fast.train import outputs, ranks
+from masking_fast.train import ranks, results
 from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment
-from masking_fast.train.folder import MASK, MODEL, RunFolder
+from masking_fast.train.folder import CHECKPOINT, MASK, MODEL, RunFolder
 from masking_fast.train.loader import Loader
-from masking_fast.train.method import names_a_mask
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import LINEAR
-from masking_fast.train.proposal import learned_mask
+from masking_fast.train.proposal import Proposal
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
 from masking_fast.transition import Transition
@@ -24,6 +22,7 @@ OUTVOTED = 1.1
 
 
 def run_training(out: Path, settings: Settings) -> None:
+    method_class(settings.method)  # A misspelt name is refused before the data is read.
     console = open_console()
     dataset = load_data(settings)
     with progress_bar(console) as progress:
@@ -48,40 +47,53 @@ def load_data(settings: Settings) -> Dataset:
 def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> dict[str, Any]:
     """Start, continue or find finished the run in `out`, and return its metrics."""
     folder, log = RunFolder(out), loader.progress.console.print
-    kind = method_class(settings.method)
-    needs_mask = kind.uses_mask and len(dataset.classes) > kind.learns_mask_up_to
-    proposes = needs_mask and not names_a_mask(dataset, settings)
-    experiment = Experiment(dataset, settings, Mask.identity(dataset.classes) if proposes else None)
-
-    def noisy_model(place: Path, data: Dataset) -> bytes:
-        train_in(place, data, experiment.noisy_settings(), loader)
-        if (stored := RunFolder(place).read(MODEL)) is None:
-            raise InputError(f"the noisy run in {place} has lost its {MODEL}")
-        return stored
-
-    def start() -> bytes:
-        place = Path(settings.noisy_run or out / "noisy")
-        log(f"{settings.method} starts from the noisy run in {place}")
-        return noisy_model(place, dataset)
-
+    experiment = Experiment(dataset, settings)
     with folder.claimed(experiment.identity(), to_toml(experiment.settings)):
         if (metrics := folder.metrics()) is not None:
             log(f"the run in {out} is finished already")
             return metrics
-        if proposes:
-            experiment = Experiment(dataset, settings, learned_mask(out, experiment, loader, noisy_model))
+        _choose_mask(out, experiment, loader)
         for line in _summary(experiment):
             log(line)
-        result = experiment.run(loader, folder, start, log)
-        ranks.on_main(lambda: outputs.save(result, out))
-        if kind.uses_mask and (outvoted := _outvoted(result.transition)):
-            log(
-                f"note: {len(outvoted):,} class(es), such as {dataset.classes[outvoted[0]]}, seem to get "
-                "another's label more often than their own. They may have exchanged names: check the mask"
-            )
-        if result.learned_mask is not None:
-            log(f"the learned mask is in {out / MASK}: review it, and hand it to --mask in a new run")
+        result = experiment.run(loader, folder, _noisy_start(folder, experiment, loader), log)
+        ranks.on_main(lambda: results.save(result, out))
+    if experiment.kind.uses_mask and (outvoted := _outvoted(result.transition)):
+        log(
+            f"note: {len(outvoted):,} class(es), such as {dataset.classes[outvoted[0]]}, seem to get "
+            "another's label more often than their own. They may have exchanged names: check the mask"
+        )
+    if result.learned_mask is not None:
+        log(f"the learned mask is in {out / MASK}: review it, and hand it to --mask in a new run")
     return result.metrics
+
+
+def _choose_mask(out: Path, experiment: Experiment, loader: Loader) -> None:
+    """Have a mask proposed if the method lacks one. A run that has a proposal continues with it."""
+    proposal, log = Proposal(out, experiment), loader.progress.console.print
+    if experiment.lacks_mask and not proposal.exists():
+        log(f"no mask is named, so two noisy runs in {proposal.place} propose one")
+        models = [_noisy_model(place, half, experiment, loader) for place, half in proposal.halves()]
+        proposal.make(models, loader)
+    if experiment.task.mask is None and proposal.exists():
+        experiment.use_mask(proposal.read(log))
+
+
+def _noisy_start(folder: RunFolder, experiment: Experiment, loader: Loader) -> bytes | None:
+    """The saved model of the noisy run, if the method starts from one and has not started yet."""
+    settings = experiment.settings
+    if settings.estimate is None or folder.holds(CHECKPOINT):
+        return None
+    place = Path(settings.noisy_run or folder.path / "noisy")
+    loader.progress.console.print(f"{settings.method} starts from the noisy run in {place}")
+    return _noisy_model(place, experiment.dataset, experiment, loader)
+
+
+def _noisy_model(place: Path, dataset: Dataset, experiment: Experiment, loader: Loader) -> bytes:
+    """Make or find a cross-entropy run with the experiment's recipe, and return its saved model."""
+    train_in(place, dataset, experiment.noisy_settings(), loader)
+    if (stored := RunFolder(place).read(MODEL)) is None:
+        raise InputError(f"the noisy run in {place} has lost its {MODEL}")
+    return stored
 
 
 def _outvoted(transition: Transition) -> list[int]:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from masking_fast._base.errors import InputError, require_known
-from masking_fast.train.methods import method_names
 
 LARGEST_LEARNING_RATE = 1e30  # Beyond it, the optimiser's own float32 arithmetic overflows.
 
@@ -70,7 +69,6 @@ class Settings:
     tracker: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        require_known("method", self.method, method_names())
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) is not None:
                 require_known(name, value, choices)

@@ -9,8 +9,8 @@ import pytest
 from kit.trainer import command, error_of, metrics_of, patterns, rows_of, succeed
 from torchvision import datasets
 
-from masking_fast.data.cifar100 import SUPERCLASS_OF
 from masking_fast.data.sources import read_dataset
+from masking_fast.data.superclasses import SUPERCLASS_OF
 
 CLASSES = {"cifar10": [f"class {number}" for number in range(10)], "cifar100": sorted(SUPERCLASS_OF)}
 LABELS = list(range(100))

@@ -9,8 +9,8 @@ from kit.trainer import command, error_of, metrics_of, rows_of, succeed, weights
 
 from masking_fast._base.errors import InputError
 from masking_fast.data.clothing1m import CATEGORIES
-from masking_fast.data.masks import named_mask
 from masking_fast.data.sources import read_dataset
+from masking_fast.data.structures import named_mask
 from masking_fast.train.models import ModelCard
 
 PATHS = [f"images/{n % 10}/{n % 7:02}/{n}918,{n * 31}.jpg" for n in range(98)]

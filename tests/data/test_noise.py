@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from masking_fast._base.errors import InputError
-from masking_fast.data.cifar100 import SUPERCLASS_OF
-from masking_fast.data.masks import named_mask
 from masking_fast.data.noise import corrupt, named_noise
+from masking_fast.data.structures import named_mask
+from masking_fast.data.superclasses import SUPERCLASS_OF
 
 
 def names(count):

@@ -14,7 +14,7 @@ from kit.trainer import in_memory, loader
 from safetensors.torch import load_file
 
 from masking_fast._base.errors import InputError
-from masking_fast.train import hardware, methods, outputs
+from masking_fast.train import hardware, methods, results
 from masking_fast.train.batches import plan_steps
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
@@ -256,7 +256,7 @@ def test_pretrained_weights_are_loaded_only_on_request(tmp_path):
 
 
 def test_names_are_not_formulas_in_a_spreadsheet(tmp_path):
-    outputs.save(run(in_memory(classes=["=1+1", "'tis", 'a, "é"']), method="noisy"), tmp_path)
+    results.save(run(in_memory(classes=["=1+1", "'tis", 'a, "é"']), method="noisy"), tmp_path)
     written = ["'=1+1", "''tis", 'a, "é"']
     for name, column in (("transition.csv", "true"), ("labels.csv", "label")):
         with open(tmp_path / name, encoding="utf-8", newline="") as file:

@@ -7,6 +7,8 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
+from masking_fast._base.errors import require_known
+
 if TYPE_CHECKING:
     from masking_fast.train.method import Method
 
@@ -18,4 +20,5 @@ def method_names() -> list[str]:
 
 
 def method_class(name: str) -> "type[Method]":
+    require_known("method", name, method_names())
     return importlib.import_module(f"{__name__}.{name.replace('-', '_')}").METHOD

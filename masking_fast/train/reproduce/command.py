@@ -9,7 +9,7 @@ from typing import Any
 from rich.markdown import Markdown
 
 from masking_fast._base.errors import InputError, require_known
-from masking_fast.io.files import write_whole
+from masking_fast.io.atomic import write_whole
 from masking_fast.train import ranks
 from masking_fast.train.loader import Loader
 from masking_fast.train.reproduce import report

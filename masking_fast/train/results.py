@@ -9,7 +9,7 @@ from masking_fast.audit.report import Subject
 from masking_fast.data.dataset import Split
 from masking_fast.data.features import Features
 from masking_fast.data.images import thumbnail
-from masking_fast.io.files import write_whole
+from masking_fast.io.atomic import write_whole
 from masking_fast.io.tables import table_bytes
 from masking_fast.train.experiment import Result
 from masking_fast.train.folder import LABELS, MASK, METRICS, MODEL

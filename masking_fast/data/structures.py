@@ -5,7 +5,7 @@ from pathlib import Path
 
 from masking_fast._base.errors import InputError, require_known
 from masking_fast.data import clothing1m
-from masking_fast.data.cifar100 import SUPERCLASS_OF
+from masking_fast.data.superclasses import SUPERCLASS_OF
 from masking_fast.mask import Mask
 
 COLUMNS = [3, 5]  # CIFAR-10's cat and dog.
