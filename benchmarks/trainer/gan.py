@@ -14,9 +14,9 @@ from benchmarks.table import print_head, print_row
 from benchmarks.trainer.turns import median_seconds
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.train import support
-from masking_fast.train.method import Task
 from masking_fast.train.methods.masking_gan import MaskingGan
 from masking_fast.train.settings import Settings
+from masking_fast.train.task import set_task
 
 BATCH = 128
 
@@ -48,7 +48,7 @@ def parts(kind, classes):
     logits, labels = torch.randn(BATCH, classes, requires_grad=True), torch.randint(classes, (BATCH,))
     split = Split([""] * BATCH, [], labels)
     dataset = Dataset([str(number) for number in range(classes)], split, split)
-    method = kind(Task.from_settings(dataset, Settings(noise="block")))
+    method = kind(set_task(dataset, Settings(noise="block")))
     [optimizer] = method.optimizers(150_000)
     theta = method.draw(BATCH).detach().requires_grad_()
     grad_output = torch.ones(()), torch.randn_like(theta)

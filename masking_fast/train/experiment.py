@@ -22,12 +22,12 @@ from masking_fast.train.classifier import Classifier
 from masking_fast.train.folder import RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.loop import Loop, Position
-from masking_fast.train.method import Task, names_a_mask
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import ModelCard
 from masking_fast.train.recipe import choose_recipe
 from masking_fast.train.self_audit import audit_run
 from masking_fast.train.settings import INCIDENTAL, Settings, flag
+from masking_fast.train.task import names_a_mask, set_task
 from masking_fast.train.trackers import require_installed, tracked_accelerator
 from masking_fast.transition import Transition
 
@@ -52,7 +52,7 @@ class Experiment:
 
     def __init__(self, dataset: Dataset, settings: Settings) -> None:
         require_installed(settings.tracker)
-        self.dataset, self.task = dataset, Task.from_settings(dataset, settings)
+        self.dataset, self.task = dataset, set_task(dataset, settings)
         self.kind, classes = method_class(settings.method), len(dataset.classes)
         if self.kind.default_estimate is None:
             for name in ("estimate", "noisy_run"):

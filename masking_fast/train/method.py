@@ -3,25 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 from torch import Tensor, nn, optim
 
 from masking_fast import backends
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.data.noise import corrupt, named_noise
-from masking_fast.data.structures import mask_by_name_or_file
-from masking_fast.data.taxonomies import read_taxonomy
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Mask
 from masking_fast.train.classifier import Classifier
-from masking_fast.train.settings import Settings
 from masking_fast.transition import Transition
-
-
-def names_a_mask(dataset: Dataset, settings: Settings) -> bool:
-    return any((settings.taxonomy, settings.mask, settings.noise, dataset.name))
 
 
 @dataclass(frozen=True)
@@ -33,20 +24,6 @@ class Task:
     noise: Transition | None
     mask_name: str | None
     mask: Mask | None
-
-    @classmethod
-    def from_settings(cls, dataset: Dataset, settings: Settings) -> "Task":
-        given, noise = dataset.train, None
-        if settings.noise is not None:
-            noise = named_noise(settings.noise, dataset.classes)
-            given = given.relabelled(corrupt(given.labels, noise, settings.seed))
-        if settings.taxonomy is not None:
-            mask = read_taxonomy(Path(settings.taxonomy), dataset.classes, settings.taxonomy_depth or 1)
-            return cls(dataset, given, noise, None, mask)
-        name = settings.mask or settings.noise or dataset.name
-        return cls(
-            dataset, given, noise, name, None if name is None else mask_by_name_or_file(name, dataset.classes)
-        )
 
     def require_mask(self) -> Mask:
         if self.mask is None:

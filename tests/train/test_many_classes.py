@@ -25,9 +25,9 @@ from masking_fast._base.errors import InputError
 from masking_fast.data.sources import read_dataset
 from masking_fast.data.taxonomies import read_taxonomy
 from masking_fast.train.fusing import head_to_fuse
-from masking_fast.train.method import Task
 from masking_fast.train.methods.masking import Masking
 from masking_fast.train.settings import Settings
+from masking_fast.train.task import set_task
 from masking_fast.train.weights import load_classifier
 
 CLASSES = ["Cat", "Lynx", "Wolf", "Carp, common"]
@@ -162,7 +162,7 @@ def test_a_method_with_a_loss_of_its_own_is_not_fused_with_its_parent_s():
         def forward(self, logits, labels):
             return super().forward(logits, labels) / 2
 
-    task = Task.from_settings(in_memory(), Settings(mask="full"))
+    task = set_task(in_memory(), Settings(mask="full"))
     assert Masking(task).fusable is not None
     assert Halved(task).fusable is None
 

@@ -21,17 +21,17 @@ from masking_fast.mask import Mask
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
-from masking_fast.train.method import Task
 from masking_fast.train.methods import mean_teacher, method_class, vat
 from masking_fast.train.run import train_in
 from masking_fast.train.settings import Settings
+from masking_fast.train.task import set_task
 from masking_fast.transition import Transition
 
 
 def method_for(name, classes=5):
     dataset = in_memory(classes, 1, [f"c{number}" for number in range(classes)])
     torch.manual_seed(0)
-    return method_class(name)(Task.from_settings(dataset, Settings(noise="tridiagonal")))
+    return method_class(name)(set_task(dataset, Settings(noise="tridiagonal")))
 
 
 def batch(classes=5):
