@@ -47,11 +47,11 @@ class Fields {
   }
   Transition transition() {
     Fields f = tuple();
-    return {f.support(), f.matrix(), f.flag()};
+    return {f.support(), f.matrix(), f.flag(), f.flag()};
   }
   Model model() {
     Fields f = tuple();
-    return {f.integer(), f.matrix(), f.transition(), f.address<const float>()};
+    return {f.integer(), f.integer(), f.matrix(), f.transition(), f.address<const float>()};
   }
   Elbo elbo() {
     Fields f = tuple();
@@ -61,13 +61,9 @@ class Fields {
         {f.address<const uint8_t>(), f.tempering(), f.real()},
         Reduction(f.integer()),
         f.real(),
-        f.flag()};
+        f.integer()};
   }
-  Estimate estimate() {
-    return {address<float>(), address<float>(), address<float>(),
-            address<float>(), address<float>(), address<float>()};
-  }
-  Gradients gradients() { return {matrix(), matrix(), matrix(), address<float>(), address<float>()}; }
+  Gradients gradients() { return {matrix(), matrix(), matrix(), address<float>()}; }
 };
 
 }  // namespace mf

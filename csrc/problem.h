@@ -51,6 +51,7 @@ struct Transition {
   Layout support;
   Matrix theta;
   bool per_sample;
+  bool normalised;  // if so, `theta` is float32, and holds s itself in label order
 };
 
 // f(s) = sigmoid((s - alpha) / beta).
@@ -61,6 +62,7 @@ struct Tempering {
 // The chain from logits to given labels.
 struct Model {
   int64_t rows;
+  int64_t pixels;  // above 1, the logits are a contiguous [rows / pixels, classes, pixels]
   Matrix logits;
   Transition transition;
   const float* leak;  // null for none
@@ -86,25 +88,35 @@ struct Elbo {
   Target target;
   StructureTerm structure;
   Reduction reduction;
-  float sign;   // 1 for the loss, -1 for the ELBO
-  bool learns;  // whether backward yields evidence
+  float sign;            // 1 for the loss, -1 for the ELBO
+  int64_t voter_stride;  // the rows 0, voter_stride, ... each save a Vote; 0 for none
+
+  // The same job on another batch of the same shape and strides.
+  Elbo on(void* logits, void* given) const {
+    Elbo other = *this;
+    other.model.logits.data = logits;
+    if (target.labels) other.target.labels = static_cast<const int64_t*>(given);
+    else other.target.soft.data = given;
+    return other;
+  }
 };
 
-// Outputs of a backward pass; those not wanted are null.
+// Outputs of a backward pass; those not wanted are null. Each is contiguous.
 struct Gradients {
   Matrix logits, target, theta;
   float* leak;
-  float* evidence;  // [nnz + kEvidenceTotals], in place of theta's gradient
 };
 
-// What follows the per-cell votes in the evidence.
-enum EvidenceTotal : int { kLeakVotes, kLeakWeight, kSamples, kEvidenceTotals };
+// What a row says about the transition, as `Votes` in masking_fast/backends/jobs.py describes it.
+struct Vote {
+  int32_t label, top;
+  float probability, leaked, weight;
+};
 
-// The state of a MaskingLoss, as `State` in masking_fast/backends/rule.py.
-struct Estimate {
-  float* counts;
-  const float *prior, *least_tilt, *prior_leak;
-  float *odds, *leak;
+// The sums that votes are added to, as `count` in masking_fast/backends/rule.py lays them out.
+struct Evidence {
+  float* sums;  // null where the pass does not learn
+  int sharpness;
 };
 
 }  // namespace mf

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from masking_fast.backends.jobs import REDUCTIONS, Elbo, Product, Sigmoid, Structure
+from masking_fast.backends.jobs import NONE, Elbo, LossOptions, Product, Sigmoid, Structure
 from masking_fast.mask import Mask
 from masking_fast.ops import checks, fusion, planes
 from masking_fast.ops.dispatch import run
@@ -42,10 +42,10 @@ def masking_loss(
         The loss in float32, or in float64 for float64 logits.
     """
     model = transition_logits, mask, support, leak, alpha, beta, structure_weight
-    call = _elbo(
+    job = _elbo(
         logits, target, *model, weight, *checks.targets_read(ignore_index, label_smoothing, reduction)
     )
-    return checks.like_rows(run(call), logits)
+    return checks.like_rows(run(job), logits)
 
 
 def linear_masking_loss(
@@ -74,10 +74,10 @@ def linear_masking_loss(
     operands = checks.head_operands(features, head_weight, head_bias, classes)
     model = transition_logits, mask, support, leak, alpha, beta, structure_weight
     options = weight, *checks.targets_read(ignore_index, label_smoothing, reduction)
-    call = _elbo(
+    job = _elbo(
         fusion.phantom(operands[0], classes), checks.head_target(target, features, classes), *model, *options
     )
-    return fusion.run(operands, call, features.shape[:-1])
+    return fusion.run(operands, job, features.shape[:-1])
 
 
 def masked_elbo(
@@ -139,7 +139,7 @@ def _elbo(
     weight: Tensor | None = None,
     ignore_index: int | None = None,
     smoothing: float = 0.0,
-    reduction: int = REDUCTIONS["none"],
+    reduction: int = NONE,
     sign: float = 1.0,
 ) -> Elbo:
     device = checks.floats("logits", logits).device
@@ -150,13 +150,14 @@ def _elbo(
         checks.theta_rows(theta, logits, layout.nnz, device),
         checks.leak_tensor(leak, logits),
         checks.class_weights(weight, layout.classes, logits),
-        layout,
-        allowed,
-        *checks.tempering(alpha, beta),
-        checks.structure_weight(structure_weight),
-        ignore_index,
-        smoothing,
-        reduction,
-        sign,
-        None,
+        LossOptions(
+            layout,
+            allowed,
+            *checks.tempering(alpha, beta),
+            checks.structure_weight(structure_weight),
+            ignore_index,
+            smoothing,
+            reduction,
+            sign,
+        ),
     )

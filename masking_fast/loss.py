@@ -6,16 +6,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from masking_fast.backends import value_checks
-from masking_fast.backends.jobs import Elbo
-from masking_fast.backends.rule import State
+from masking_fast._base.torch_private import in_backward, lasting, plain_autograd
+from masking_fast.backends import choice, reference, value_checks
+from masking_fast.backends.jobs import MEAN, Elbo, LossOptions, is_dense
 from masking_fast.mask import Mask
-from masking_fast.ops import checks, fusion, planes
+from masking_fast.ops import checks, dispatch, fusion, planes, step
 from masking_fast.ops.estimator import Estimator
+from masking_fast.ops.learners import Learner
 from masking_fast.ops.posterior import Joint
-from masking_fast.sparse.layout import lasting
 from masking_fast.transition import Transition
+
+MOST_STEPS = 64  # shapes of batch for which a module keeps a planned step
 
 
 def tempering(mask: Mask) -> tuple[float, float]:
@@ -54,43 +57,65 @@ class Criterion(Estimator):
 
         self.register_buffer("weight", weight)
 
-    def _job(self, input: Tensor, target: Tensor, trained: bool | None = None) -> tuple[Elbo, State | None]:
-        device = checks.floats("logits", input).device
-        layout, allowed = checks.support_of(self._mask, self._support, device)
-        rows, weight = checks.logit_rows(planes.classes_last(input), layout.classes), self._buffers["weight"]
-        target = checks.target_rows(planes.classes_last(target), input, device)
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).get("_steps", {}).clear()  # Each was planned for the settings as they were.
+        super().__setattr__(name, value)
+
+    def _job(self, logits: Tensor, target: Tensor, differentiable: bool) -> tuple[Elbo, Learner | None]:
+        """The job without its structure term, and this module if it is to learn from it."""
+        device, (_, ignore_index, smoothing, reduction) = (
+            checks.floats("logits", logits).device,
+            self._settings(),
+        )
+        layout, weight = self._support.layout(device), self._buffers["weight"]
+        if not planes.suit_kernels(logits, target, layout.classes) or smoothing:
+            target = checks.target_rows(planes.classes_last(target), logits, device)
+            logits = checks.logit_rows(planes.classes_last(logits), layout.classes)
         if weight is not None:
-            if weight.device != device and not (weight.requires_grad or torch.compiler.is_compiling()):
+            if weight.device != device and not (weight.requires_grad or is_compiling()):
                 with lasting():
                     weight = self._buffers["weight"] = weight.to(device)
-            weight = checks.class_weights(weight.to(device), layout.classes, input)
-        theta, leak, learner, state = self._arguments(rows, target, weight, layout.nnz, trained)
-        call = Elbo(
-            rows,
-            target,
-            theta,
-            leak.double() if input.dtype == torch.float64 else leak,
-            weight,
+            weight = checks.class_weights(weight.to(device), layout.classes, logits)
+        learns = self.learn and self.training and differentiable and torch.is_grad_enabled()
+        columns, leak, learns = self._transition_for(logits, learns)
+        options = LossOptions(
             layout,
-            allowed,
-            self.alpha,
-            self.beta,
-            *self._settings(),
-            1.0,
-            learner,
+            ignore_index=ignore_index,
+            smoothing=smoothing,
+            reduction=reduction,
+            normalised=True,
+            votes=learns,
         )
-        return call, state
+        job = Elbo(logits, target, columns, leak, weight, options)
+        # A fixed transition may have no leak, and then every label's likelihood needs logarithms.
+        return job.with_theta() if is_dense(job) and not self.learn else job, self if learns else None
+
+    def _with_structure(self, loss: Tensor, job: Elbo) -> Tensor:
+        if not self.structure_weight:
+            return loss
+        layout, allowed = checks.support_of(self._mask, self._support, loss.device)
+        s, options = job.with_theta().theta.exp(), LossOptions(layout, allowed, self.alpha, self.beta)
+        live, label = reference.live_labels(job.target, job.options.ignore_index)
+        mass = reference.masses(live.flatten(), None if label is None else label.flatten(), job.weight)
+        mass = (
+            1 if job.options.reduction == MEAN else mass.sum() if loss.dim() == 0 else mass.view(loss.shape)
+        )
+        return loss + mass * self.structure_weight * reference.structure_term(s, options)
 
     def _fused(
         self, features: Tensor, head_weight: Tensor, head_bias: Tensor | None, target: Tensor
     ) -> Tensor:
-        classes = self._mask.num_classes
-        operands = checks.head_operands(features, head_weight, head_bias, classes)
-        trained = any(x is not None and x.requires_grad for x in operands)
-        call, _ = self._job(
-            fusion.phantom(operands[0], classes), checks.head_target(target, features, classes), trained
-        )
-        return fusion.run(operands, call, features.shape[:-1])
+        operands = checks.head_operands(features, head_weight, head_bias, self._mask.num_classes)
+        job, learner = self._head_loss(operands, features, target)
+        return self._with_structure(fusion.run(operands, job, features.shape[:-1], learner), job)
+
+    def _head_loss(
+        self, operands: fusion.Operands, features: Tensor, target: Tensor
+    ) -> tuple[Elbo, Learner | None]:
+        """`_job` for logits that are yet to be made."""
+        classes, trained = self._mask.num_classes, any(x is not None and x.requires_grad for x in operands)
+        logits = fusion.phantom(operands[0], classes)
+        return self._job(logits, checks.head_target(target, features, classes), trained)
 
     def _joint(self, target: Tensor) -> Callable[[Tensor, slice], Tensor]:
         """From the logits of some of the target's rows, scores whose softmax is the posterior."""
@@ -124,7 +149,46 @@ class MaskingLoss(Criterion):
     """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return checks.like_rows(self._run(*self._job(input, target)), input)
+        key = None
+        if not is_compiling() and type(input) is Tensor and type(target) is Tensor and plain_autograd():
+            key = self._signature(input, target)
+            if (planned := self._steps.get(key)) is not None:
+                return step.apply(input, target, planned)
+        job, learner = self._job(input, target, checks.floats("logits", input).requires_grad)
+        as_given = job.logits is input and job.target is target and job.weight is self._buffers["weight"]
+        lasts = key and as_given and job.options.normalised and not (self.structure_weight or in_backward())
+        if lasts and (planned := dispatch.as_step(job, learner)):
+            if len(self._steps) >= MOST_STEPS:
+                self._steps.clear()
+            self._steps[self._signature(input, target)] = planned
+            return step.apply(input, target, planned)
+        return checks.like_rows(self._with_structure(dispatch.run(job, learner), job), input)
+
+    def _signature(self, logits: Tensor, target: Tensor) -> tuple[Any, ...] | None:
+        """All that a planned step depends on, but for this module's settings."""
+        buffers: Any = self._buffers
+        weight = buffers["weight"]
+        try:
+            return (
+                logits.shape,
+                logits.stride(),
+                logits.dtype,
+                logits.device,
+                logits.is_neg(),
+                target.shape,
+                target.stride(),
+                target.dtype,
+                target.device,
+                target.is_neg(),
+                logits.requires_grad and torch.is_grad_enabled(),
+                target.requires_grad,
+                choice.forced,
+                buffers["columns"].data_ptr(),
+                buffers["leak"].data_ptr(),
+                weight is None or (weight.data_ptr(), weight.requires_grad),
+            )
+        except RuntimeError:  # A sparse or nested tensor has no strides. `_job` will refuse it.
+            return None
 
     def fused(
         self, features: Tensor, head_weight: Tensor, head_bias: Tensor | None, target: Tensor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from masking_fast._base.scalars import positive
-from masking_fast.backends import choose, reference, rule, value_checks
+from masking_fast.backends import reference, rule, value_checks
 from masking_fast.backends.reference import Sources
 from masking_fast.head import TopK
 from masking_fast.loss import Criterion
@@ -57,30 +57,31 @@ class ShardedLinearMaskingLoss(Criterion):
         """`input` is `[..., in_features]`, and `target` class numbers `[...]`."""
         self._refuse_smoothing()
         operands, first, group = self._shard(input)
-        target = checks.head_target(target, input, self._mask.num_classes)
-        if target.is_floating_point():
+        job, learner = self._head_loss(operands, input, target)
+        if job.target.is_floating_point():
             raise ValueError(f"target must hold class numbers for a sharded head, got {target.dtype}")
-        trained = any(x is not None and x.requires_grad for x in operands)
-        call, _ = self._job(fusion.phantom(operands[0], self._mask.num_classes), target, trained)
 
-        batch, layout = class_parallel.Batch.of(call.target, group), call.layout
-        everyone = value_checks.labels(batch.gather(call.target), layout.classes, call.ignore_index)
-        live, label = reference.live_labels(everyone, call.ignore_index)
-        picks, cell = class_parallel.Picks.of_sources(label, live, layout, first)  # type: ignore[arg-type]
+        batch, layout, ignore_index = (
+            class_parallel.Batch.of(job.target, group),
+            job.options.layout,
+            job.options.ignore_index,
+        )
+        everyone = value_checks.labels(batch.gather(job.target), layout.classes, ignore_index)
+        live, label = reference.live_labels(everyone, ignore_index)
+        assert label is not None
+        picks, cell = class_parallel.Picks.of_sources(label, live, layout, first)
 
-        def learn(log_p: Tensor, largest: Tensor) -> None:
-            evidence = rule.hard_evidence(
-                call._replace(target=everyone), Sources(picks.row, cell, log_p), largest
-            )
-            self._learn(evidence, choose(call.logits))
+        def learn(log_p: Tensor, top: Tensor, probability: Tensor) -> None:
+            votes = reference.votes_of(job, Sources(picks.row, cell, log_p), label, live, top, probability)
+            evidence = self._evidence(log_p.device)
+            rule.count(votes, layout, evidence)
+            self._learn(evidence)
 
         with torch.autocast(input.device.type, enabled=False):
-            log_p = class_parallel.LogSoftmaxAt.apply(
-                *operands, batch, picks, None if call.learner is None else learn
-            )
-        own, top = picks.by_rank(batch).own, sum(batch.counts[: group.rank()])
-        loss = reference.elbo(call, Sources(own(picks.row) - top, own(cell), log_p))
-        return loss if call.reduction else loss.reshape(input.shape[:-1])
+            log_p = class_parallel.LogSoftmaxAt.apply(*operands, batch, picks, learner and learn)
+        own, first_row = picks.by_rank(batch).own, sum(batch.counts[: group.rank()])
+        loss = reference.elbo(job, Sources(own(picks.row) - first_row, own(cell), log_p))
+        return self._with_structure(loss if job.options.reduction else loss.reshape(input.shape[:-1]), job)
 
     @torch.no_grad()
     def topk(self, features: Tensor, k: int = 1) -> TopK:

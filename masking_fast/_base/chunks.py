@@ -8,7 +8,7 @@ from torch import Tensor
 
 LEAST_ROWS = 96
 ROWS_PER_CELL = 8  # of the mean row of a support, since a loss pays O(nnz) for each chunk
-# For the CPU and for a card: the logits that hide a chunk's overhead, and the rows that fill a product.
+# For the CPU and for a GPU: the logits that hide a chunk's overhead, and the rows that fill a product.
 LEAST_LOGITS, AMPLE_ROWS = (2**21, 2**26), (512, 4096)
 LEAST_FOLDED = 8192  # classes; shorter rows are quicker unfolded
 _IN_CACHE = 2**19
@@ -21,8 +21,8 @@ def least_rows(head_weight: Tensor) -> int:
 
 def most_rows(head_weight: Tensor, nnz: int = 0) -> int:
     """Of a chunk. Each reads the head and adds to its gradient, so a wide head has more."""
-    (classes, width), card = head_weight.shape, int(not head_weight.is_cpu)
-    for_products = min(2 * width, AMPLE_ROWS[card]) * (2 if head_weight.element_size() == 2 else 1)
+    (classes, width), on_gpu = head_weight.shape, int(not head_weight.is_cpu)
+    for_products = min(2 * width, AMPLE_ROWS[on_gpu]) * (2 if head_weight.element_size() == 2 else 1)
     return max(LEAST_ROWS, least_rows(head_weight), ROWS_PER_CELL * nnz // classes, for_products)
 
 
@@ -44,7 +44,7 @@ class Products:
             torch.addmm(head_bias, features, head_weight.T, out=out)
 
     def head_gradients(
-        self, slopes: Tensor, features: Tensor, head_weight: Tensor, out: list[Tensor | None], adds: bool
+        self, grad_logits: Tensor, features: Tensor, head_weight: Tensor, out: list[Tensor | None], adds: bool
     ) -> None:
         """From the gradient in the logits: those in the features, the weight and the bias, where not None.
 
@@ -52,13 +52,15 @@ class Products:
         """
         in_features, in_weight, in_bias = out
         if in_features is not None:
-            in_features.copy_(slopes @ head_weight)
+            in_features.copy_(grad_logits @ head_weight)
         if in_weight is not None:
-            _add_product(in_weight, slopes.T, features, first=not adds)
-        if in_bias is not None and slopes.is_cuda:  # there a product with one row is slower than a sum
-            (in_bias.add_ if adds else in_bias.copy_)(slopes.sum(0, dtype=in_bias.dtype))
+            _add_product(in_weight, grad_logits.T, features, first=not adds)
+        if in_bias is not None and grad_logits.is_cuda:  # there a product with one row is slower than a sum
+            (in_bias.add_ if adds else in_bias.copy_)(grad_logits.sum(0, dtype=in_bias.dtype))
         elif in_bias is not None:
-            _add_product(in_bias[None], slopes.new_ones(1, len(slopes)), slopes, first=not adds)
+            _add_product(
+                in_bias[None], grad_logits.new_ones(1, len(grad_logits)), grad_logits, first=not adds
+            )
 
 
 TORCH = Products()
@@ -68,21 +70,21 @@ def logits(
     features: Tensor,
     head_weight: Tensor,
     head_bias: Tensor | None,
-    room: Tensor | None = None,
+    buffer: Tensor | None = None,
     products: Products = TORCH,
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's rows and their logits. All lie in `room`, whose length is that of the first chunk."""
-    pieces = split(len(features), most_rows(head_weight) if room is None else len(room))
-    if room is None:
-        room = features.new_empty(pieces[0].stop if pieces else 0, len(head_weight))
+    """Each chunk's rows and their logits. All lie in `buffer`, whose length is that of the first chunk."""
+    pieces = split(len(features), most_rows(head_weight) if buffer is None else len(buffer))
+    if buffer is None:
+        buffer = features.new_empty(pieces[0].stop if pieces else 0, len(head_weight))
     for rows in pieces:
-        out = room[: rows.stop - rows.start]
+        out = buffer[: rows.stop - rows.start]
         products.head_logits(features[rows], head_weight, head_bias, out)
         yield rows, out
 
 
 def pull_back(
-    slopes: Tensor,
+    grad_logits: Tensor,
     rows: slice,
     features: Tensor,
     head_weight: Tensor,
@@ -92,7 +94,7 @@ def pull_back(
     """Takes in one chunk's part of the gradients in all the features, the weight and the bias."""
     in_features, *in_head = gradients
     out = [None if in_features is None else in_features[rows], *in_head]
-    products.head_gradients(slopes, features[rows], head_weight, out, rows.start > 0)
+    products.head_gradients(grad_logits, features[rows], head_weight, out, rows.start > 0)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:

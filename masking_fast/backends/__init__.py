@@ -47,7 +47,7 @@ class _Choice(threading.local):
         self.outer: list[str | None] = []
 
 
-_choice = _Choice()
+choice = _Choice()
 
 
 class backend(ContextDecorator):
@@ -64,19 +64,19 @@ class backend(ContextDecorator):
     def __enter__(self) -> None:
         if reason := _why_unavailable(self.name):
             raise RuntimeError(f"the {self.name} back end cannot serve: {reason}")
-        _choice.outer.append(_choice.forced)
-        _choice.forced = self.name
+        choice.outer.append(choice.forced)
+        choice.forced = self.name
 
     def __exit__(self, *error: object) -> None:
-        _choice.forced = _choice.outer.pop()
+        choice.forced = choice.outer.pop()
 
 
 def choose(tensor: Tensor, obstacle: str | None = None, best: str | None = None) -> str:
     """The back end for a call whose main input is `tensor`.
 
-    An `obstacle` rules out every kernel. On a card, the `best` goes before the table's if it can serve.
+    An `obstacle` rules out every kernel. On a GPU, the `best` goes before the table's if it can serve.
     """
-    forced = _choice.forced
+    forced = choice.forced
     if forced == "reference":
         return forced
     if tensor.dtype not in KERNEL_DTYPES:
@@ -85,7 +85,11 @@ def choose(tensor: Tensor, obstacle: str | None = None, best: str | None = None)
         if forced is None and tensor.is_cuda:
             if best is not None and readiness.obstacle(best, tensor.device) is None:
                 return best
-            return from_table(tensor.device, tensor.element_size(), tensor.shape[-1] if tensor.dim() else 1)
+            return from_table(
+                tensor.device,
+                tensor.element_size(),
+                tensor.shape[min(1, tensor.dim() - 1)] if tensor.dim() else 1,
+            )
         if forced in GPU_NAMES:
             obstacle = readiness.obstacle(forced, tensor.device)
         else:
@@ -114,7 +118,7 @@ def status() -> dict[str, dict[str, Any]]:
         report[name] = {"built": built[name], "available": reason is None, "reason": reason}
         if name in GPU_NAMES and reason is None:
             emulated = KERNELS[name].kernels.is_emulated()
-            report[name]["device"] = "the CPU, emulating a card" if emulated else torch.cuda.get_device_name()
+            report[name]["device"] = "the CPU, emulating a GPU" if emulated else torch.cuda.get_device_name()
     if "cpu" in KERNELS:
         report["cpu"] |= {
             "instruction_set": KERNELS["cpu"].instruction_sets()[0],

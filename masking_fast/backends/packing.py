@@ -1,93 +1,92 @@
-"""Calls as the extensions take them: tuples of addresses and sizes, in the order of csrc/problem.h."""
+"""Jobs as the extensions take them: tuples of addresses and sizes, in the order of csrc/fields.h."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from masking_fast.backends.jobs import Elbo, Product
+from masking_fast.backends.jobs import Elbo, Job, Product, inputs_of
 from masking_fast.sparse.layout import Layout
 
 ABSENT = (0, 0, 0)
 _LIKELY_REAL = 2**40  # No offset is as large, and most addresses are, which spares them the check.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
-
-class Held(list[Tensor]):
-    """The copies that were made for a kernel to read. It must outlive the call of that kernel."""
-
-    def room_for(self, tensor: Tensor) -> Tensor:
-        return tensor.new_empty(tensor.shape)
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
-def address(vector: Tensor | None, held: Held) -> int:
-    if vector is None:
-        return 0
-    pointer = _pointer(vector)
-    if not vector.is_contiguous() or vector.is_neg():
-        held.append(vector := vector.resolve_neg().contiguous())
-        return vector.data_ptr()
-    return pointer
+def plain(job: AnyJob, empty_like: Callable[[Tensor], Tensor]) -> AnyJob:
+    """The job itself, or a copy of it in which `plain_rows` holds of every input."""
+    inputs = inputs_of(job).items()
+    copies: Any = {name: own for name, x in inputs if (own := plain_rows(x, empty_like)) is not x}
+    return job._replace(**copies) if copies else job  # type: ignore[return-value]
 
 
-def output(fresh: Tensor | None) -> tuple[int, int, int]:
-    return ABSENT if fresh is None else (fresh.data_ptr(), _DTYPES[fresh.dtype], fresh.shape[-1])
+def plain_rows(tensor: Any, empty_like: Callable[[Tensor], Tensor]) -> Any:
+    """The tensor itself, or a copy, such that each row is in one piece. Rows may lie any distance apart."""
+    if tensor is None:
+        return None
+    _require_memory(tensor)
+    rows_apart = tensor.dim() == 2 and tensor.is_floating_point()
+    whole = tensor.is_contiguous() or (rows_apart and tensor.stride(1) == 1)
+    return tensor if whole and not tensor.is_neg() else empty_like(tensor).copy_(tensor.detach())
 
 
-def matrix(rows: Tensor | None, held: Held) -> tuple[int, int, int]:
-    """One row or many. Rows may lie any distance apart, but each must be in one piece."""
-    if rows is None:
-        return ABSENT
-    pointer, strides = _pointer(rows), rows.stride()
-    if strides[-1] != 1 or rows.is_neg():
-        held.append(rows := held.room_for(rows).copy_(rows))
-        pointer, strides = rows.data_ptr(), rows.stride()
-    return pointer, _DTYPES[rows.dtype], strides[0]
-
-
-def _pointer(tensor: Tensor) -> int:
+def _require_memory(tensor: Tensor) -> None:
     """A kernel would take a null pointer for an absent input, or follow it. A view adds its offset to one."""
     pointer = tensor.data_ptr()
     if pointer < _LIKELY_REAL and tensor.numel() and pointer == tensor.storage_offset() * tensor.itemsize:
         raise ValueError(
             f"an input of shape {list(tensor.shape)} has no memory, as a parameter that FSDP has freed"
         )
-    return pointer
+
+
+# All below take plain tensors, which must outlive the kernel's use of their addresses.
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def matrix(rows: Tensor | None) -> tuple[int, int, int]:
+    return ABSENT if rows is None else (rows.data_ptr(), _DTYPES[rows.dtype], rows.stride(0))
 
 
 def matrices(batch: Tensor, out: Tensor) -> tuple[int, ...]:
-    return _pointer(batch), out.data_ptr(), batch.itemsize, *batch.shape
+    _require_memory(batch)
+    return batch.data_ptr(), out.data_ptr(), batch.itemsize, *batch.shape
 
 
 def support(layout: Layout) -> tuple[int, ...]:
-    return layout.packed.data_ptr(), *layout[1:]
+    return layout.packed.data_ptr(), layout.classes, layout.nnz, layout.widest_row, layout.widest_column
 
 
-def transition(theta: Tensor, layout: Layout, held: Held) -> tuple[Any, ...]:
-    return support(layout), matrix(theta, held), theta.dim() == 2
+def transition(theta: Tensor, layout: Layout, normalised: bool = False) -> tuple[Any, ...]:
+    return support(layout), matrix(theta), theta.dim() == 2, normalised
 
 
-def model(call: Elbo | Product, held: Held) -> tuple[Any, ...]:
-    logits, drawn = call.logits, transition(call.theta, call.layout, held)
-    return logits.shape[0], matrix(logits, held), drawn, address(call.leak, held)
+def product(job: Product) -> tuple[Any, ...]:
+    return len(job.logits), 1, matrix(job.logits), transition(job.theta, job.layout), address(job.leak)
 
 
-def elbo(call: Elbo, held: Held) -> tuple[Any, ...]:
-    target, ignore_index = call.target, call.ignore_index
-    hard = target is not None and target.dim() == 1
+def elbo(job: Elbo) -> tuple[Any, ...]:
+    target, options = job.target, job.options
+    hard = target is not None and not target.is_floating_point()
+    drawn = transition(job.theta, options.layout, options.normalised)
     return (
-        model(call, held),
-        address(target, held) if hard else 0,
-        ABSENT if hard else matrix(target, held),
-        address(call.weight, held),
-        ignore_index is not None,
-        ignore_index or 0,
-        call.smoothing,
-        address(call.allowed, held),
-        call.alpha,
-        call.beta,
-        call.structure_weight,
-        call.reduction,
-        call.sign,
-        call.learner is not None,
+        (job.rows, job.pixels, matrix(job.logits), drawn, address(job.leak)),
+        address(target) if hard else 0,
+        ABSENT if hard else matrix(target),
+        address(job.weight),
+        options.ignore_index is not None,
+        options.ignore_index or 0,
+        options.smoothing,
+        address(options.allowed),
+        options.alpha,
+        options.beta,
+        options.structure_weight,
+        options.reduction,
+        options.sign,
+        job.voter_stride if options.votes else 0,
     )

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from masking_fast.backends.jobs import REDUCTIONS, Elbo, Head, Product, Sigmoid, Structure
+from masking_fast.backends.jobs import MEAN, Elbo, Head, LossOptions, Product, Sigmoid, Structure, Votes
 from masking_fast.sparse.layout import Layout
 
 
@@ -19,67 +19,133 @@ class Sources(NamedTuple):
     log_p: Tensor
 
 
-def sigmoid(call: Sigmoid) -> Tensor:
+def sigmoid(job: Sigmoid) -> Tensor:
     """f(s)"""
-    return _tempered(widen(call.s), call.alpha, call.beta).to(call.s.dtype)
+    return _tempered(widen(job.s), job.alpha, job.beta).to(job.s.dtype)
 
 
-def structure(call: Structure) -> Tensor:
+def structure(job: Structure) -> Tensor:
     """f(softmax(theta))"""
-    s = log_transition(widen(call.theta), call.layout).exp()
-    return _tempered(s, call.alpha, call.beta).to(call.theta.dtype)
+    s = log_transition(widen(job.theta), job.layout).exp()
+    return _tempered(s, job.alpha, job.beta).to(job.theta.dtype)
 
 
-def product(call: Product) -> Tensor:
+def product(job: Product) -> Tensor:
     """ln P(j | x) = ln sum_y P(j | y) softmax(z)[y], for every label j."""
-    log_p = widen(call.logits).log_softmax(1)
-    return _all_labels(log_p, log_transition(call.theta.to(log_p.dtype), call.layout), call.leak, call.layout)
+    log_p = widen(job.logits).log_softmax(1)
+    return _all_labels(log_p, log_transition(job.theta.to(log_p.dtype), job.layout), job.leak, job.layout)
 
 
-def elbo(call: Elbo, sources: Sources | None = None) -> Tensor:
+def elbo(job: Elbo, sources: Sources | None = None) -> Tensor:
     """-sum_j w_j t_j ln P(j | x) + m * structure_weight * K(s) for each row, reduced.
 
     For hard targets, `sources` may stand for the logits.
     """
-    layout, logits = call.layout, widen(call.logits) if sources is None else sources.log_p
-    weight = logits.new_ones(layout.classes) if call.weight is None else call.weight
-    live, label = live_labels(call.target, call.ignore_index)
-    theta = call.theta.to(logits.dtype)
-    log_s = log_transition(theta.where(live[:, None], 0) if theta.dim() == 2 else theta, layout)
+    options, layout = job.options, job.options.layout
+    logits, target = _rows(job) if sources is None else (sources.log_p, job.target)
+    logits = widen(logits)
+    live, label = live_labels(target, options.ignore_index)
+    log_s = _log_s(job, logits.dtype, live)
+    mass = masses(live, label, job.weight).to(logits.dtype)
     log_p = logits.where(live[:, None], 0).log_softmax(1) if sources is None else logits
 
-    if label is not None and call.smoothing == 0:
-        if sources is None:
-            source, log_column = _columns(label, log_s, layout)
-            log_emitted = _logsumexp(log_p.gather(1, source) + log_column)
-        else:
-            shift, total = _grouped_sums(log_p + log_s[sources.cell], sources.row, len(label))
-            log_emitted = shift + _log(total)
-        log_likelihood = _add_leak(log_emitted, call.leak, layout)
-        loss = -_weighted(weight.index_select(0, label), log_likelihood)
+    if label is not None and options.smoothing == 0:
+        log_emitted = _log_emitted(log_p if sources is None else sources, label, log_s, layout)
+        loss = -_weighted(mass, _add_leak(log_emitted, job.leak, layout))
     else:
-        given = call.target.to(logits.dtype) if label is None else _one_hot(label, logits)
-        given = (1 - call.smoothing) * given + call.smoothing / layout.classes
-        loss = -_weighted(weight * given, _all_labels(log_p, log_s, call.leak, layout)).sum(1)
+        weights = label_weights(target, label, options.smoothing, job.weight, logits)
+        loss = -_weighted(weights, _all_labels(log_p, log_s, job.leak, layout)).sum(1)
+    if options.structure_weight != 0:
+        loss = loss + mass * options.structure_weight * structure_term(log_s.exp(), options)
 
-    mass = live.to(logits.dtype) if label is None else weight.index_select(0, label) * live
-    if call.structure_weight != 0:
-        x = (log_s.exp() - call.alpha) / call.beta
-        bce = -F.logsigmoid(x if call.allowed is None else x.where(call.allowed, -x))
-        loss = loss + mass * call.structure_weight * bce.sum(-1) / layout.classes
-
-    loss = call.sign * loss.where(live, 0)
-    if call.reduction == REDUCTIONS["none"]:
-        return loss
-    return loss.sum() / mass.sum() if call.reduction == REDUCTIONS["mean"] else loss.sum()
+    loss = options.sign * loss.where(live, 0)
+    if not options.reduction:
+        return loss.view(job.target.shape) if job.logits.dim() > 2 else loss
+    return loss.sum() / mass.sum() if options.reduction == MEAN else loss.sum()
 
 
-def head(call: Head) -> Tensor:
-    return elbo(call.unfused())
+def structure_term(s: Tensor, options: LossOptions) -> Tensor:
+    """K(s)"""
+    x = (s - options.alpha) / options.beta
+    bce = -F.logsigmoid(x if options.allowed is None else x.where(options.allowed, -x))
+    return bce.sum(-1) / options.layout.classes
+
+
+def masses(live: Tensor, label: Tensor | None, weight: Tensor | None) -> Tensor:
+    """What each row adds to the denominator of the mean."""
+    return live if label is None or weight is None else weight.index_select(0, label) * live
+
+
+def label_weights(
+    target: Tensor, label: Tensor | None, smoothing: float, weight: Tensor | None, like: Tensor
+) -> Tensor:
+    """w_j t_j, with t the target after smoothing."""
+    given = target.to(like.dtype) if label is None else _one_hot(label, like)
+    if smoothing:
+        given = (1 - smoothing) * given + smoothing / like.shape[1]
+    return given if weight is None else weight * given
+
+
+@torch.no_grad()
+def votes(job: Elbo) -> Votes:
+    logits, target = (part[:: job.voter_stride] for part in _rows(job))
+    log_p, (weight, label) = widen(logits).log_softmax(1), live_labels(target, job.options.ignore_index)
+    if label is None:
+        label, weight = heaviest_labels(target)
+    return votes_of(job, log_p, label, weight, logits.argmax(1), log_p.amax(1).exp())
+
+
+def votes_of(
+    job: Elbo, log_p: Tensor | Sources, label: Tensor, weight: Tensor, top: Tensor, probability: Tensor
+) -> Votes:
+    """From some rows' log-softmax, or only its values at their labels' sources."""
+    layout, leak = job.options.layout, probability.new_zeros(()) if job.leak is None else job.leak
+    log_emitted = _log_emitted(log_p, label, _log_s(job, probability.dtype), layout)
+    log_likelihood = _add_leak(log_emitted, leak, layout)
+    leaked = ((leak / layout.classes).log() - log_likelihood).exp()
+    counts = log_likelihood.isfinite() & (weight > 0)
+    fields = label.int(), top.int(), probability.float(), leaked.float(), weight.float()
+    return Votes._make(field.where(counts, 0) for field in fields)
+
+
+def heaviest_labels(target: Tensor) -> tuple[Tensor, Tensor]:
+    """Of soft targets: each row's heaviest label, and its share of the row's positive part."""
+    positive = widen(target).clamp(min=0)
+    heaviest, label = positive.max(1)
+    return label, (heaviest / positive.sum(1)).nan_to_num(0)
+
+
+def head(job: Head) -> Tensor:
+    return elbo(job.unfused())
 
 
 def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _rows(job: Elbo) -> tuple[Tensor, Tensor]:
+    if job.logits.dim() == 2:
+        return job.logits, job.target
+    return job.logits.movedim(1, -1).flatten(0, -2), job.target.flatten()
+
+
+def _log_s(job: Elbo, dtype: torch.dtype, live: Tensor | None = None) -> Tensor:
+    """In row-major order. The theta of a row that is not `live` may hold anything."""
+    theta, layout = job.theta.to(dtype), job.options.layout
+    if job.options.normalised:
+        return theta.index_select(0, layout.cells().place).log()
+    return log_transition(
+        theta if live is None or theta.dim() == 1 else theta.where(live[:, None], 0), layout
+    )
+
+
+def _log_emitted(log_p: Tensor | Sources, label: Tensor, log_s: Tensor, layout: Layout) -> Tensor:
+    """ln sum_y s[y, label] p[y]"""
+    if isinstance(log_p, Sources):
+        shift, total = _grouped_sums(log_p.log_p + log_s[log_p.cell], log_p.row, len(label))
+        return shift + _log(total)
+    source, log_column = _columns(label, log_s, layout)
+    return _logsumexp(log_p.gather(1, source) + log_column)
 
 
 def _one_hot(label: Tensor, like: Tensor) -> Tensor:
@@ -129,6 +195,7 @@ def _add_leak(log_emitted: Tensor, leak: Tensor | None, layout: Layout) -> Tenso
     """ln((1 - leak) * emitted + leak / C), in a form that can be differentiated at a leak of 0 or 1."""
     if leak is None:
         return log_emitted
+    leak = leak.to(log_emitted.dtype)
     floor = leak / layout.classes
     shift = _as_shift(torch.maximum(log_emitted + (-leak).log1p(), floor.log()))
     cap = 700 if shift.dtype == torch.float64 else 80  # with no leak its slope, 1 / (C P), would overflow

@@ -4,53 +4,69 @@ It serves the backward passes that kernels cannot, such as `create_graph=True`, 
 no kernel can.
 """
 
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from masking_fast._base.torch_private import autograd_in_operator
 from masking_fast.backends import reference, rule
-from masking_fast.backends.jobs import JOBS, Call, Elbo, Gradients, Head, learns
-
-_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
+from masking_fast.backends.jobs import NAMES, VOTE_SIZE, Elbo, Gradients, Job, Votes, Wanted
 
 
-def saved_size(call: Call) -> int:
-    return 1
+def plain(job: Any) -> Any:
+    return job
 
 
-def elbo_forward(call: Elbo) -> tuple[Tensor, Tensor]:
-    return reference.elbo(call), call.logits.new_zeros(1, dtype=torch.float32)
+def saved_size(job: Elbo) -> int:
+    return 1 + VOTE_SIZE * job.most_voters
 
 
 def empty_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
-def backward(
-    call: Call, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool], room: Tensor | None = None
-) -> Gradients:
-    formula = getattr(reference, JOBS[type(call)][0])
+class _Passes:
+    def __init__(self, job: Elbo) -> None:
+        self.job = job
+
+    def forward(
+        self, logits: Tensor, target: Tensor, guess: Tensor | None = None, buffer: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        job = self.job._replace(logits=logits, target=target)
+        saved = logits.new_zeros(saved_size(job), dtype=torch.float32)
+        if job.options.votes:
+            saved[: VOTE_SIZE * job.voters] = reference.votes(job).packed()
+        return reference.elbo(job), saved, buffer
+
+    def backward(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        saved: Tensor,
+        grad_output: Tensor,
+        wanted: Wanted,
+        grad_logits: Tensor | None = None,
+        guess: Tensor | None = None,
+        evidence: Tensor | None = None,
+    ) -> Gradients:
+        job = self.job._replace(logits=logits, target=target)
+        if evidence is not None:
+            rule.count(Votes.read(saved, job.voters), job.options.layout, evidence)
+        return backward(job, grad_output, wanted) if wanted else {}
+
+
+elbo = _Passes
+
+
+def backward(job: Job, grad_output: Tensor, wanted: Wanted) -> Gradients:
     create_graph = torch.is_grad_enabled()
-    # The body of an operator runs with autograd switched off in the dispatcher.
-    with torch.enable_grad(), torch._C._SetExcludeDispatchKeyGuard(_AUTOGRAD, False):  # type: ignore[attr-defined]
+    with torch.enable_grad(), autograd_in_operator():
         # Aliases, so that a target computed from the logits is not followed back to them.
-        inputs: dict[str, Any] = {
-            name: value.view_as(value) if create_graph else value.detach().requires_grad_()
-            for name, value, want in zip(call._fields, cast(Sequence[Tensor], call), wanted, strict=False)
-            if want
-        }
-        result = formula(call._replace(**inputs))
-        pulled = torch.autograd.grad(
+        inputs: dict[str, Any] = {name: getattr(job, name) for name in wanted}
+        inputs = {k: x.view_as(x) if create_graph else x.detach().requires_grad_() for k, x in inputs.items()}
+        result = getattr(reference, NAMES[type(job)])(job._replace(**inputs))
+        gradients = torch.autograd.grad(
             result, list(inputs.values()), grad_output, create_graph=create_graph, materialize_grads=True
         )
-    found = dict(zip(inputs, pulled, strict=True))
-    gradients: Gradients = [found.get(name) for name in call._fields[: len(wanted)]]
-    if learns(call):
-        gradients.append(rule.evidence(call.unfused() if isinstance(call, Head) else call))
-    return gradients
-
-
-elbo_backward = backward
-update = rule.update
+    return dict(zip(inputs, gradients, strict=True))

@@ -1,15 +1,15 @@
-"""The rule by which MaskingLoss learns, in plain PyTorch: the specification of its kernels.
+"""The rule by which MaskingLoss learns. docs/maths.md gives the reason for each part.
 
-docs/maths.md gives the reason for each part. csrc/maths/learning.h holds the same constants.
+Kernels add each batch's votes to the evidence, as `count` specifies. All the rest is in `refresh`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from masking_fast.backends import reference
-from masking_fast.backends.jobs import Elbo
+from masking_fast._base.torch_private import is_fake
+from masking_fast.backends.jobs import Votes
 from masking_fast.sparse.layout import Layout
 from masking_fast.transition import Transition
 
@@ -30,6 +30,8 @@ class State(NamedTuple):
     prior_leak: Tensor  # []
     odds: Tensor  # [nnz]: exp(theta), which unlike theta is finite and so can be averaged
     leak: Tensor  # []
+    columns: Tensor  # [nnz]: s in label order
+    evidence: Tensor  # as `count` lays it out
 
 
 def start(layout: Layout, allowed: Tensor | None, given: Transition | None, learn: bool) -> State:
@@ -50,65 +52,55 @@ def start(layout: Layout, allowed: Tensor | None, given: Transition | None, lear
     leak = 0.0 if given is None else given.leak
     leak = min(max(leak or START_LEAK, LEAST_LEAK), MOST_LEAK) if learn else leak
     counts, prior_leak = prior.new_zeros(layout.nnz + TOTALS), prior.new_tensor(leak)
-    return State(counts, prior, least_tilt, prior_leak, prior.clone(), prior_leak.clone())
+    evidence, columns = prior.new_zeros(evidence_size(layout)), columns_of(prior, layout)
+    return State(counts, prior, least_tilt, prior_leak, prior.clone(), prior_leak.clone(), columns, evidence)
 
 
 def is_sound(state: State) -> bool:
-    """False for memory that nobody has filled. It waits for a card, so it is not asked during a capture."""
+    """False for memory that nobody has filled. It waits for a GPU, so it is not asked during a capture."""
     prior = state.prior
-    if (
-        prior.is_meta
-        or torch._subclasses.fake_tensor.is_fake(prior)
-        or (prior.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
+    if prior.is_meta or is_fake(prior) or (prior.is_cuda and torch.cuda.is_current_stream_capturing()):
         return True
     rows_sum_to_one = (prior.sum() / len(state.least_tilt) - 1).abs() < 0.02
     in_range = [((part >= 0) & (part < torch.inf)).all() for part in state]
     return bool(torch.stack([rows_sum_to_one, state.leak <= 1, state.odds.sum() > 0, *in_range]).all())
 
 
-@torch.no_grad()
-def evidence(call: Elbo) -> Tensor:
-    """`[nnz + TOTALS]`: what a batch says. Soft targets share a sample out among their labels."""
-    cells, log_p = call.layout.cells(), reference.widen(call.logits).log_softmax(1)
-    p, label = log_p.exp(), reference.live_labels(call.target, call.ignore_index)[1]
-    largest = p.amax(1, keepdim=True)
-    if label is not None:
-        cell, present = reference.column_cells(label, call.layout)
-        row = torch.arange(len(p), device=p.device)[:, None].expand_as(cell)
-        picked = log_p.gather(1, cells.row_of[cell].long()).where(present, -torch.inf)
-        return hard_evidence(
-            call, reference.Sources(row.flatten(), cell.flatten(), picked.flatten()), largest
-        )
-    live, given = largest.isfinite(), call.target.to(p.dtype).clamp(min=0)
-    p, given = p.where(live, 0), (given / given.sum(1, keepdim=True)).nan_to_num(0, 0, 0) * live
-    s = reference.log_transition(call.theta.to(p.dtype), call.layout).exp()
-    emitted = torch.zeros_like(p).index_add(1, cells.label_of, p[:, cells.row_of] * s)
-    votes = ((p**SHARPNESS)[:, cells.row_of] * given[:, cells.label_of]).sum(0)
-    return _with_totals(call, votes, given, emitted, largest.where(live, 0))
+def evidence_size(layout: Layout) -> int:
+    return layout.nnz + 3 * layout.classes + TOTALS
+
+
+def columns_of(odds: Tensor, layout: Layout) -> Tensor:
+    """s in label order, as kernels read it."""
+    cells = layout.cells()
+    s = odds / odds.new_zeros(layout.classes).index_add_(0, cells.row_of, odds)[cells.row_of]
+    return s[cells.cell]
 
 
 @torch.no_grad()
-def hard_evidence(call: Elbo, sources: reference.Sources, largest: Tensor) -> Tensor:
-    """`largest` is `[B, 1]`: each row's largest probability."""
-    live = reference.live_labels(call.target, call.ignore_index)[0][:, None] & largest.isfinite()
-    p = sources.log_p.exp().where(live[sources.row, 0], 0)
-    s = reference.log_transition(call.theta.to(p.dtype), call.layout).exp()
-    votes = torch.zeros_like(s).index_add(0, sources.cell, p**SHARPNESS)
-    emitted = p.new_zeros(len(live)).index_add(0, sources.row, p * s[sources.cell])[:, None]
-    return _with_totals(call, votes, live.to(p.dtype), emitted, largest.where(live, 0))
-
-
-def _with_totals(call: Elbo, votes: Tensor, given: Tensor, emitted: Tensor, largest: Tensor) -> Tensor:
-    leak: Any = call.leak  # a loss that learns has one
-    floor = leak / call.layout.classes
-    leaked, weight = floor / ((1 - leak) * emitted + floor).clamp(min=TINY), given * largest**2
-    return torch.cat([votes, torch.stack([(weight * leaked).sum(), weight.sum(), given.sum()])]).float()
+def count(votes: Votes, layout: Layout, evidence: Tensor) -> None:
+    """Adds to the sums in `evidence`, which are `[nnz]` the votes for each cell; `[C]` those of each class
+    that fell off the support; `[C]` the squares of each class's votes; `[C]` the samples of each label; and
+    the TOTALS. csrc/maths/learning.h does the same.
+    """
+    classes, nnz, top, label = layout.classes, layout.nnz, votes.top.long(), votes.label.long()
+    cell = top * classes + label
+    if nnz < classes**2:
+        keys = layout.keys()
+        found = torch.searchsorted(keys, cell)
+        cell = found.where(keys[found] == cell, nnz + top)
+    strength, sureness = votes.weight * votes.probability**SHARPNESS, votes.weight * votes.probability**2
+    places = torch.cat([cell, top + (nnz + classes), label + (nnz + 2 * classes)])
+    evidence.index_add_(0, places, torch.cat([strength, strength**2, votes.weight]))
+    evidence[-TOTALS:] += torch.stack([sureness * votes.leaked, sureness, votes.weight]).sum(1)
 
 
 @torch.no_grad()
-def update(state: State, layout: Layout, evidence: Tensor) -> None:
+def refresh(state: State, layout: Layout) -> None:
+    """Takes in the evidence and clears it, and writes the new transition."""
     counts, prior, cells = state.counts, state.prior, layout.cells()
+    evidence = torch.cat([state.evidence[: layout.nnz], state.evidence[-TOTALS:]])
+    state.evidence.zero_()
     seen = counts[-1] + FADE_OFFSET
     counts[:-1] *= (seen / (seen + evidence[-1])) ** FADE
     counts += evidence
@@ -125,3 +117,4 @@ def update(state: State, layout: Layout, evidence: Tensor) -> None:
     pooled = prior.index_put((cells.diagonal,), stay * tilt) / (1 - stay + tilt * stay)[cells.row_of]
     trust = known * (total.mean() / (total + TINY)).sqrt()
     state.odds.copy_(PSEUDO_COUNTS * pooled + trust[cells.row_of] * votes)
+    state.columns.copy_(columns_of(state.odds, layout))

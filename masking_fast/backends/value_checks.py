@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from masking_fast._base import operators, scalars
-from masking_fast.backends.jobs import Call, Elbo, Head, Product
+from masking_fast._base.torch_private import assert_on_device, transforms_active
+from masking_fast.backends.jobs import LOSSES, Elbo, Head, Job, Product
 
 
-def checked(call: Call) -> Call:
+def checked(job: Job) -> Job:
     fields: dict[str, Any] = {}
-    if isinstance(call, Elbo | Head) and call.target is not None and call.target.dim() == 1:
-        fields["target"] = labels(call.target, call.layout.classes, call.ignore_index)
-    if isinstance(call, Elbo | Head | Product) and call.leak is not None and _readable():
-        fields["leak"] = call.leak + _check_leak(call.leak.detach())
-    return call._replace(**fields)
+    if isinstance(job, LOSSES) and job.target is not None and not job.target.is_floating_point():
+        fields["target"] = labels(job.target, job.options.layout.classes, job.options.ignore_index)
+    if isinstance(job, Elbo | Head | Product) and job.leak is not None and _readable():
+        fields["leak"] = job.leak + _check_leak(job.leak.detach())
+    return job._replace(**fields)
 
 
 def labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
@@ -27,7 +28,7 @@ def labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
 
 def _readable() -> bool:
     """Under torch.func values cannot be read; a stray label then fails where it is used as an index."""
-    return not torch._C._are_functorch_transforms_active()
+    return not transforms_active()
 
 
 def _labels_in_range(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
@@ -35,7 +36,7 @@ def _labels_in_range(target: Tensor, classes: int, ignore_index: int | None) -> 
     if ignore_index is not None:
         stray &= target != ignore_index
     if not target.is_cpu:
-        torch._assert_async(~stray.any(), "target is out of range")
+        assert_on_device(~stray.any(), "target is out of range")
     elif stray.any():
         raise IndexError(f"target {int(target[stray][0])} is out of range for {classes} classes")
     return target.clone()
@@ -45,7 +46,7 @@ def _zero_if_in_range(leak: Tensor) -> Tensor:
     if leak.is_cpu:
         scalars.fraction("leak", leak.item())
     else:
-        torch._assert_async((leak >= 0) & (leak <= 1), "leak must be between 0 and 1")
+        assert_on_device((leak >= 0) & (leak <= 1), "leak must be between 0 and 1")
     return torch.zeros_like(leak)
 
 

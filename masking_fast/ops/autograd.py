@@ -1,86 +1,140 @@
-"""A job's two passes under autograd: what one keeps for the other, and the Function that eager calls take."""
+"""Any job's two passes under autograd, and what the first keeps for the second.
 
-from collections.abc import Sequence
+The usual eager loss takes the shorter way of step.py. Traced code reaches these passes through traced.py.
+"""
+
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from masking_fast.backends import KERNELS, replay
-from masking_fast.backends.jobs import CHANGED_BY_HOOKS, JOBS, Call, Gradients, Head, learns
-from masking_fast.backends.linear_loss import Chunked, is_tiled
+from masking_fast._base.torch_private import graph_is_retained, in_memory
+from masking_fast.backends import KERNELS, full_support, linear_loss, replay, rule
+from masking_fast.backends.jobs import (
+    CHANGED_BY_HOOKS,
+    INPUTS,
+    LOSSES,
+    NAMES,
+    Elbo,
+    Gradients,
+    Head,
+    Job,
+    Votes,
+    Wanted,
+    inputs_of,
+)
 from masking_fast.ops import learners
 
 
-def passes_of(call: Call, backend: str) -> Any:
-    """Where this job's `NAME_forward` and `NAME_backward` are, as backends/jobs.py describes them."""
-    if not isinstance(call, Head):
-        return KERNELS[backend]
-    if backend == "triton" and is_tiled(call):
-        return import_module("masking_fast.backends.triton.tiled")
-    return Chunked(KERNELS[backend])
+def saved_size(job: Job, backend: str) -> int:
+    if isinstance(job, Elbo):
+        return full_support.saved_size(KERNELS[backend], job)
+    return _passes(job, backend).saved_size(job)
 
 
-def in_memory(tensor: Tensor) -> bool:
-    """Autograd also sends zeros that have no memory, negations not yet made, and batches of gradients."""
-    return torch._C._has_storage(tensor) and not tensor._is_zerotensor() and not tensor.is_neg()
+def run_forward(job: Job, backend: str, guess: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The result, what to save, and with a `guess`, perhaps the gradient in the logits."""
+    job = KERNELS[backend].plain(job)
+    if isinstance(job, Elbo):
+        return full_support.passes(KERNELS[backend], job).forward(job.logits, job.target, guess)
+    return *getattr(_passes(job, backend), f"{NAMES[type(job)]}_forward")(job), None
 
 
 def run_backward(
-    call: Call, backend: str, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool], learn: bool
+    job: Job,
+    backend: str,
+    saved: Tensor,
+    grad_output: Tensor,
+    wanted: Wanted,
+    learner: learners.Learner | None,
+    grad_logits: Tensor | None = None,
+    guess: Tensor | None = None,
 ) -> Gradients:
-    """The gradient in each input. If told to `learn`, it also hands the batch's evidence to the learner."""
-    name, count = JOBS[type(call)]
+    """A `learner` is given the saved votes. `grad_logits` and `guess` are those of `run_forward`."""
+    kernels, uncounted = KERNELS[backend], None if learner is None else learner._evidence(saved.device)
+    evidence = uncounted
     if torch.is_grad_enabled() or not in_memory(grad_output):  # the first is create_graph=True
-        gradients = replay.backward(call, saved, grad_output, wanted)
+        gradients = replay.backward(job, grad_output, wanted)
+    elif not isinstance(job, Elbo):
+        backward = getattr(_passes(job, backend), f"{NAMES[type(job)]}_backward")
+        gradients = backward(kernels.plain(job), saved, grad_output, wanted)
+    elif job.options.normalised and "target" in wanted:
+        gradients = linear_loss.through_theta(kernels, kernels.plain(job), grad_output, wanted)
     else:
-        gradients = getattr(passes_of(call, backend), f"{name}_backward")(call, saved, grad_output, wanted)
-    if len(gradients) > count:
-        evidence: Any = gradients.pop()
-        if learn:
-            learners.learn(call.learner, evidence, backend)  # type: ignore[union-attr, arg-type]
+        job, uncounted = kernels.plain(job), None
+        gradients = full_support.passes(kernels, job).backward(
+            job.logits, job.target, saved, grad_output, wanted, grad_logits, guess, evidence
+        )
+    if uncounted is not None and isinstance(job, LOSSES):
+        rule.count(Votes.read(saved, job.voters), job.options.layout, uncounted)
+    if learner is not None and evidence is not None:
+        learner._learn(evidence)
     return gradients
 
 
-def remember(ctx: Any, call: Call, backend: str, saved: Tensor) -> None:
-    count = JOBS[type(call)][1]
-    tensors = *call[:count], saved
-    # Activation checkpointing makes saved tensors again. By then another back end may serve, which lays
-    # `saved` out its own way, and a learner may have moved on from theta and the leak. So it gets neither.
-    remade = count - 3 if learns(call) else count
-    ctx.save_for_backward(*tensors[:remade])
-    ctx.job = [type(call), call[count:], backend, _forms(tensors[:remade]), tensors[remade:], True]
+def _passes(job: Job, backend: str) -> Any:
+    if not isinstance(job, Head):
+        return KERNELS[backend]
+    if backend == "triton" and linear_loss.is_tiled(job):
+        return import_module("masking_fast.backends.triton.tiled")
+    return linear_loss.Chunked(KERNELS[backend])
 
 
-def _forms(tensors: Sequence[Any]) -> list[Any]:
-    return [(x.dtype, x.shape) for x in tensors if x is not None]
+class Memory:
+    """What a forward pass keeps on its `ctx`, beside the tensors that it gives to `save_for_backward`.
+
+    Activation checkpointing makes those tensors again. By then a loss module may have learned, and another
+    back end may serve, which lays `saved` out its own way. So the transition and `saved` are kept here.
+    """
+
+    def __init__(self, ctx: Any, job: Job, backend: str, saved: Tensor, handle: Tensor | None) -> None:
+        remade = inputs_of(job)
+        if isinstance(job, LOSSES) and job.options.normalised:
+            del remade["theta"], remade["leak"]
+        ctx.save_for_backward(*remade.values())
+        self.forms = {name: _form(tensor) for name, tensor in remade.items()}
+        self.backend, self.handle = backend, handle
+        self.kept: Any = job._replace(**dict.fromkeys(remade)), saved  # type: ignore[arg-type]
+
+    def recall(self, ctx: Any) -> tuple[Job, Tensor, list[str]]:
+        """The job, `saved`, and the names of the inputs that want a gradient."""
+        remade = dict(zip(self.forms, ctx.saved_tensors, strict=True))
+        if {name: _form(tensor) for name, tensor in remade.items()} != self.forms:
+            raise RuntimeError(CHANGED_BY_HOOKS)
+        job, saved = self.kept
+        if not graph_is_retained():
+            self.kept = None
+        wanted = [
+            name for name, needed in zip(INPUTS[type(job)], ctx.needs_input_grad, strict=False) if needed
+        ]
+        return job._replace(**remade), saved, wanted
 
 
-def recall(ctx: Any) -> tuple[Call, str, Tensor, bool]:
-    """What `remember` was given, and whether this is the first backward pass to ask."""
-    kind, settings, backend, forms, kept, first = job = ctx.job
-    if _forms(remade := ctx.saved_tensors) != forms:
-        raise RuntimeError(CHANGED_BY_HOOKS)
-    *inputs, saved = remade + kept
-    job[4:] = kept if torch._C._autograd._get_current_graph_task_keep_graph() else (), False
-    return kind(*inputs, *settings), backend, saved, first
+def _form(tensor: Tensor | None) -> Any:
+    return None if tensor is None else (tensor.dtype, tensor.shape)
 
 
-class _Eager(torch.autograd.Function):
+class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        call, backend, state = arguments[-1]
-        forward = getattr(passes_of(call, backend), f"{JOBS[type(call)][0]}_forward")
-        result, saved = forward(call) if state is None else forward(call, state)
-        remember(ctx, call, backend, saved)
+        *_inputs, (job, backend, handle) = arguments
+        result, saved, _ = run_forward(job, backend)
+        ctx.memory = Memory(ctx, job, backend, saved, handle)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        call, backend, saved, first = recall(ctx)
-        return *run_backward(call, backend, saved, grad_output, ctx.needs_input_grad[:-1], first), None
+        memory = ctx.memory
+        job, saved, wanted = memory.recall(ctx)
+        learner, memory.handle = learners.find(memory.handle), None  # Only the first backward pass learns.
+        gradients = run_backward(job, memory.backend, saved, grad_output, wanted, learner)
+        return *map(gradients.get, INPUTS[type(job)]), None
+
+
+def run(job: Job, backend: str, handle: Tensor | None) -> Tensor:
+    return _apply(*inputs_of(job).values(), (job, backend, handle))
 
 
 # Function.apply only adds support for torch.func, which never comes this way.
-apply = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]

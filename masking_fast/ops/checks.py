@@ -157,7 +157,7 @@ def leak_tensor(leak: Any, logits: Tensor) -> Tensor | None:
         leak = fraction("leak", leak)
         if leak == 0:
             return None
-        # Filling it on a card would cost a launch, but a compiled graph is best kept on one device.
+        # Filling it on a GPU would cost a launch, but a compiled graph is best kept on one device.
         device = logits.device if torch.compiler.is_compiling() or not logits.is_cuda else "cpu"
         return logits.new_full((), leak, dtype=_loss_dtype(logits), device=device)
     if floats("leak", leak).numel() != 1:
@@ -190,7 +190,7 @@ def structure_weight(value: Any) -> float:
 
 
 def targets_read(ignore_index: Any, label_smoothing: Any, reduction: Any) -> tuple[int, float, int]:
-    """The last three arguments of `F.cross_entropy`, in the order of `Elbo`."""
+    """The last three arguments of `F.cross_entropy`, in the order of `LossOptions`."""
     return _ignore_index(ignore_index), fraction("label_smoothing", label_smoothing), _reduction(reduction)
 
 

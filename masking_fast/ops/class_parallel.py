@@ -1,7 +1,7 @@
 """The softmax of a head whose classes are split over ranks, at a few classes of each row.
 
 Every rank scores every rank's rows against its own classes, a chunk at a time. Beyond the features and their
-gradient, ranks exchange k + 2 numbers going forward, and k going back, for a row of k such classes.
+gradient, ranks exchange k + 3 numbers going forward, and k going back, for a row of k such classes.
 """
 
 from itertools import accumulate, pairwise
@@ -71,6 +71,7 @@ class Picks(NamedTuple):
     row: Tensor
     column: Tensor
     starts: list[int]  # of each row's items, and then their end
+    first: int  # this rank's first class
 
     @classmethod
     def of_sources(cls, label: Tensor, live: Tensor, layout: Layout, first: int) -> tuple["Picks", Tensor]:
@@ -80,7 +81,7 @@ class Picks(NamedTuple):
         counts = (cells.column_start[label + 1] - begin).long() * live
         starts, row = F.pad(counts.cumsum(0), (1, 0)), torch.repeat_interleave(counts)
         place = torch.arange(len(row), device=row.device) + (begin - starts[:-1])[row]
-        return cls(row, cells.source[place].long() - first, starts.tolist()), cells.cell[place].long()
+        return cls(row, cells.source[place].long() - first, starts.tolist(), first), cells.cell[place].long()
 
     def by_rank(self, batch: Batch) -> Batch:
         ends = [self.starts[row] for row in accumulate(batch.counts, initial=0)]
@@ -102,7 +103,8 @@ def _scores(features: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 class LogSoftmaxAt(torch.autograd.Function):
     """At the picks of this rank's rows. As under DDP, the head's gradient is the mean of the ranks'.
 
-    The first backward pass gives `learn` the log-softmax at all picks, and each row's largest probability.
+    The first backward pass gives `learn` the log-softmax at all picks, and each row's likeliest class and its
+    probability.
     """
 
     @staticmethod
@@ -111,38 +113,44 @@ class LogSoftmaxAt(torch.autograd.Function):
     ) -> Tensor:
         features = batch.gather(own)
         sums = Sums.empty(features)
-        picked = sums.total.new_zeros(len(picks.row))
+        picked, top = sums.total.new_zeros(len(picks.row)), picks.row.new_zeros(len(features))
         for rows, scores in _scores(features, weight, bias):
             items, places, here = picks.within(rows, len(weight))
             picked[items] = scores[places].where(here, 0)
+            if learn is not None:
+                top[rows] = chunks.top_k(scores, 1)[1][:, 0] + picks.first
             sums.take(rows, scores)
-        sums, picked = sums.joined(picked, batch.group)
+        own_shift, (sums, picked) = sums.shift, sums.joined(picked, batch.group)
+        if learn is not None:
+            top = top.where((own_shift == sums.shift)[:, 0], torch.iinfo(torch.int32).max)
+            dist.all_reduce(top, dist.ReduceOp.MIN, batch.group)
         log_p = (picked - sums.shift[picks.row, 0]) - sums.total.log()[picks.row, 0]
-        ctx.save_for_backward(features, weight, bias, log_p, *sums)
+        ctx.save_for_backward(features, weight, bias, log_p, top, *sums)
         ctx.batch, ctx.picks, ctx.learn = batch, picks, learn
         return picks.by_rank(batch).own(log_p).clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, own: Tensor) -> tuple[Tensor | None, ...]:
-        (features, weight, bias, log_p, shift, total), batch, picks = ctx.saved_tensors, ctx.batch, ctx.picks
+        features, weight, bias, log_p, top, shift, total = ctx.saved_tensors
+        batch, picks = ctx.batch, ctx.picks
         grad_output = picks.by_rank(batch).gather(own)
         pull = torch.zeros_like(total).index_add_(0, picks.row, grad_output[:, None])
         inputs = zip((features, weight, bias), ctx.needs_input_grad, strict=False)
         gradients = [total.new_zeros(x.shape) if want else None for x, want in inputs]
         for rows, scores in _scores(features, weight, bias):
             items, places, here = picks.within(rows, len(weight))
-            slopes = scores.sub_(shift[rows]).exp_().mul_(-pull[rows] / total[rows])
-            slopes.index_put_(places, grad_output[items].where(here, 0), accumulate=True)
-            slopes = slopes.to(weight.dtype)
-            chunks.pull_back(slopes, rows, features, weight, gradients, fusion.products(weight))
+            grad_logits = scores.sub_(shift[rows]).exp_().mul_(-pull[rows] / total[rows])
+            grad_logits.index_put_(places, grad_output[items].where(here, 0), accumulate=True)
+            grad_logits = grad_logits.to(weight.dtype)
+            chunks.pull_back(grad_logits, rows, features, weight, gradients, fusion.products(weight))
 
         in_features, *in_head = gradients
         if in_features is not None:
             dist.all_reduce(in_features, group=batch.group)
             in_features = batch.own(in_features)
         if ctx.learn is not None:
-            ctx.learn(log_p, 1 / total)
+            ctx.learn(log_p, top, 1 / total[:, 0])
             ctx.learn = None
         in_head = [None if x is None else x.div_(len(batch.counts)) for x in in_head]
         return in_features, *in_head, None, None, None

@@ -1,45 +1,56 @@
 """Chooses how a job runs: on which back end, and by which way through autograd.
 
-Eager calls take the Function in autograd.py, which costs least. Whatever traces or intercepts operators, such
-as torch.compile, gets the same passes as the operators in traced.py. The reference's formulas need neither,
-unless the loss learns or its head is cut into chunks.
+The usual eager loss is a `Step`, and any other eager job takes autograd.py. Whatever traces or intercepts
+operators, such as torch.compile, gets the operators of traced.py. The reference's formulas need none of
+them, unless the loss learns or its head is cut into chunks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from masking_fast.backends import GPU_NAMES, KERNEL_DTYPES, choose, reference, rule, value_checks
-from masking_fast.backends.jobs import JOBS, LOSSES, Call, Head, learns
+from masking_fast._base import torch_private
+from masking_fast.backends import KERNEL_DTYPES, KERNELS, choose, reference, value_checks
+from masking_fast.backends.jobs import LOSSES, NAMES, Elbo, Head, Job, inputs_of
 from masking_fast.backends.linear_loss import is_tiled
-from masking_fast.ops import traced
-from masking_fast.ops.autograd import apply, in_memory
+from masking_fast.ops import autograd, step, traced
+from masking_fast.ops.learners import Learner
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
 
-def run(call: Call, state: rule.State | None = None) -> Tensor:
-    """A `state` is for a call that `takes_snapshot`."""
-    name, count = JOBS[type(call)]
-    inputs: tuple[Any, ...] = call[:count]
-    obstacle = _obstacle(call.weight if isinstance(call, LOSSES) else None)
-    backend = _head_backend(call, obstacle) if isinstance(call, Head) else choose(inputs[0], obstacle)
+def run(job: Job, learner: Learner | None = None) -> Tensor:
+    """The backward pass gives a `learner` the job's votes."""
+    if isinstance(job, Elbo) and (planned := as_step(job, learner)):
+        return step.apply(job.logits, job.target, planned)
+    obstacle, handle = _obstacle(job), None if learner is None else learner._handle
+    backend = _backend(job, obstacle)
     if backend == "reference":
-        call = value_checks.checked(call)
-        if not learns(call) and (obstacle or not isinstance(call, Head)):
-            return getattr(reference, name)(call)
-    if torch.compiler.is_compiling() or _intercepted(inputs):
-        return traced.run(call, backend)
-    return apply(*inputs, (call, backend, state))
+        job = value_checks.checked(job)
+        if learner is None and (obstacle or not isinstance(job, Head)):
+            return getattr(reference, NAMES[type(job)])(job)
+    if torch.compiler.is_compiling() or _intercepted(inputs_of(job).values()):
+        return traced.run(job, backend, handle)
+    return autograd.run(job, backend, handle)
 
 
-def takes_snapshot(logits: Tensor, target: Tensor, weight: Tensor | None) -> bool:
-    """Whether an eager call's first kernel can fill its theta and leak from a state, sparing two launches."""
-    if choose(logits) not in GPU_NAMES or len(logits) == 0:
-        return False
-    return _obstacle(weight) is None and not _intercepted((logits, target, weight))
+def as_step(job: Elbo, learner: Learner | None) -> step.Step | None:
+    """The job as a `Step`, if it can be one.
+
+    Under saved-tensor hooks it cannot: a gradient written in the forward pass would take the very memory that
+    activation checkpointing is there to save.
+    """
+    if torch.compiler.is_compiling() or not torch_private.plain_autograd():
+        return None
+    constants = job.target, job.theta, job.leak, job.weight
+    if _intercepted((job.logits, *constants)) or any(x is not None and x.requires_grad for x in constants):
+        return None
+    backend = choose(job.logits)
+    if backend == "reference" or KERNELS[backend].plain(job) is not job:
+        return None
+    return step.Step(job, backend, learner)
 
 
 def eager_backend(tensor: Tensor) -> str | None:
@@ -51,31 +62,31 @@ def eager_backend(tensor: Tensor) -> str | None:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it has memory, and nothing is tracing or transforming what is done with it."""
-    return _obstacle(None) is None and not _intercepted([tensor]) and in_memory(tensor)
+    return _obstacle(None) is None and not _intercepted([tensor]) and torch_private.in_memory(tensor)
 
 
-def tiles(call: Head) -> bool:
+def tiles(job: Head) -> bool:
     """Whether a head would run on kernels that keep its logits in registers."""
-    return is_tiled(call) and _head_backend(call, _obstacle(call.weight)) == "triton"
+    return is_tiled(job) and _backend(job, _obstacle(job)) == "triton"
 
 
-def _head_backend(call: Head, obstacle: str | None) -> str:
-    return choose(call.head_weight.T, obstacle, "triton" if is_tiled(call) else None)
+def _backend(job: Job, obstacle: str | None) -> str:
+    if isinstance(job, Head):
+        return choose(job.head_weight.T, obstacle, "triton" if is_tiled(job) else None)
+    main, *_ = inputs_of(job).values()
+    return choose(main, obstacle)  # type: ignore[arg-type]
 
 
-def _obstacle(weight: Tensor | None) -> str | None:
+def _obstacle(job: Job | None) -> str | None:
     """Why only the reference can serve, if that is so."""
-    if torch._C._are_functorch_transforms_active():
+    if torch_private.transforms_active():
         return "kernels do not run under torch.func transforms"
-    if torch.autograd.forward_ad._current_level >= 0:
+    if torch_private.forward_mode_active():
         return "kernels have no forward-mode derivatives"
-    if weight is not None and weight.requires_grad:
+    if isinstance(job, LOSSES) and job.weight is not None and job.weight.requires_grad:
         return "kernels give no gradient for weight"
     return None
 
 
-def _intercepted(inputs: Sequence[Any]) -> bool:
-    for tensor in inputs:
-        if type(tensor) not in _PLAIN:
-            return True
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+def _intercepted(inputs: Iterable[Any]) -> bool:
+    return any(type(tensor) not in _PLAIN for tensor in inputs) or torch_private.operators_intercepted()

@@ -12,23 +12,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from masking_fast.backends import KERNELS, reference, rule
-from masking_fast.backends.jobs import Elbo
+from masking_fast._base import torch_private
+from masking_fast.backends import reference, rule
 from masking_fast.mask import Mask
-from masking_fast.ops import checks, dispatch, learners
+from masking_fast.ops import checks, learners
 from masking_fast.transition import Transition
 
 FORMAT_VERSION = 1
 _HASH = 16  # bytes
 _CPU = torch.device("cpu")
 _parts = itemgetter(*rule.State._fields)
-_updating = threading.Lock()  # kernels write the state without the interpreter's lock
+_updating = threading.Lock()
+
+
+class _Snapshots:
+    latest: tuple[Tensor, Tensor] | None = None  # `columns` and `leak`, as the last forward pass saw them
+    shared = False  # whether those still share the buffers' memory
 
 
 class Estimator(nn.Module):
     """The base of the losses that learn. Its buffers are the fields of `rule.State`."""
 
     odds: Tensor
+    columns: Tensor
     leak: Tensor
 
     def __init__(
@@ -47,8 +53,8 @@ class Estimator(nn.Module):
         if transition is not None and not isinstance(transition, Transition):
             transition = Transition.from_dense(transition)
         self._start = None if transition is None else transition.on(self._support)
-        self.reset_parameters()
         self._attach()
+        self.reset_parameters()
 
     @property
     def mask(self) -> Mask:
@@ -60,13 +66,14 @@ class Estimator(nn.Module):
 
     def reset_parameters(self) -> None:
         """Forgets all that was learned."""
+        self._detach_snapshot()
         with torch.inference_mode(False):
             state = rule.start(*checks.support_of(self._mask, self._support, _CPU), self._start, self.learn)
             if "odds" in self._buffers:
                 state = rule.State._make(buffer.to(self.odds.device) for buffer in state)
         self._shapes = [buffer.shape for buffer in state]
         for name, buffer in state._asdict().items():
-            self.register_buffer(name, buffer)
+            self.register_buffer(name, buffer, persistent=name not in ("columns", "evidence"))
 
     def transition(self) -> Transition:
         """The transition as learned so far."""
@@ -78,49 +85,25 @@ class Estimator(nn.Module):
 
     # Learning
 
-    def _arguments(
-        self, logits: Tensor, target: Tensor, weight: Tensor | None, nnz: int, trained: bool | None = None
-    ) -> tuple[Tensor, Tensor, Tensor | None, rule.State | None]:
-        """For a forward pass: theta, the leak, the handle to learn by if it learns, and `_run`'s state.
-
-        For logits that are yet to be made, `trained` says whether they will take a gradient.
-        """
-        differentiable = logits.requires_grad if trained is None else trained
-        learns = self.learn and self.training and differentiable and torch.is_grad_enabled()
-        transformed = torch._C._are_functorch_transforms_active()
+    def _transition_for(self, logits: Tensor, learns: bool) -> tuple[Tensor, Tensor, bool]:
+        """For a forward pass: s in label order, the leak, and whether it learns after all."""
+        transformed, compiling = torch_private.transforms_active(), torch.compiler.is_compiling()
         if transformed and learns:
             raise RuntimeError(
                 f"{type(self).__name__} cannot learn under torch.func transforms; call eval() first"
             )
-        compiling = torch.compiler.is_compiling()
         # Dynamo is left out because in torch 2.11 it calls every trace an export.
         exporting = compiling and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-        if transformed or exporting:
-            return *self._read(logits.device), None, None
-        state = None
+        if transformed or exporting:  # These need to see where the tensors come from.
+            return self.columns.to(logits.device, copy=True), self.leak.to(logits.device, copy=True), False
         if compiling:
-            theta, leak = learners.snapshot(self._handle, logits.detach(), nnz)
-        elif trained is None and dispatch.takes_snapshot(logits, target, weight) and not self._repeats():
-            state = self._state(logits.device)
-            theta, leak = torch.empty_like(state.odds), torch.empty_like(state.leak)
-        else:
-            theta, leak = self._snapshot(logits.device)
-        return theta, leak, self._handle if learns else None, state
-
-    def _run(self, call: Elbo, state: rule.State | None) -> Tensor:
-        """With a `state`, the call's theta and leak are its snapshot only once the kernels have run."""
-        loss = dispatch.run(call, state)
-        if state is not None:
-            self._seen[:] = [(call.theta, call.leak)]
-        return loss
-
-    def _read(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Theta and the leak by plain operators, for whatever needs to see where they come from."""
-        return self.odds.to(device).log(), self.leak.to(device, copy=True)
+            return *learners.snapshot(self._handle, logits.detach(), self._support.nnz), learns
+        return *self._snapshot(logits.device), learns
 
     def _attach(self) -> None:
         self._handle = learners.register(self)
-        self._seen: list[tuple[Tensor, Any]] = []  # the latest snapshot
+        self._steps: dict[Any, Any] = {}  # planned by `MaskingLoss`, on the present snapshot
+        self._snapshots = _Snapshots()
         self._vetted: tuple[list[Any], Any] = [], None  # where the buffers were, and the state found there
 
     def _state(self, device: torch.device) -> rule.State:
@@ -129,6 +112,7 @@ class Estimator(nn.Module):
         where, state = self._vetted
         if where == [device, *map(Tensor.data_ptr, _parts(buffers))]:
             return state
+        self._detach_snapshot()
         with torch.inference_mode(False):
             for name, shape in zip(rule.State._fields, self._shapes, strict=True):
                 buffer = buffers[name]
@@ -146,27 +130,48 @@ class Estimator(nn.Module):
         self._vetted = [device, *map(Tensor.data_ptr, state)], state
         return state
 
-    def _repeats(self) -> bool:
-        # Activation checkpointing repeats a forward pass inside the backward pass, which may have learned
-        # from another call by then. The repeat must see what the first pass saw.
-        return torch._C._current_graph_task_id() >= 0 and bool(self._seen)
-
     def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        snapshots = self._snapshots
         with _updating:
-            if not self._repeats():
+            # Activation checkpointing repeats a forward pass inside the backward pass, which may have learned
+            # from another call by then. The repeat must see what the first pass saw.
+            if snapshots.latest is None or not torch_private.in_backward():
                 state = self._state(device)
-                self._seen[:] = [(state.odds.log(), state.leak.clone())]
-            return self._seen[0]
+                if not snapshots.shared:
+                    with torch_private.lasting():
+                        snapshots.latest, snapshots.shared = (state.columns.data, state.leak.data), True
+            return snapshots.latest  # type: ignore[return-value]
+
+    def _detach_snapshot(self) -> None:
+        """Call this before `columns` or `leak` is written. Forward passes that are still to have their
+        backward pass hold the latest snapshot, which shares their memory until now."""
+        self._steps.clear()
+        if self._snapshots.shared:
+            self._snapshots.shared = False
+            with torch_private.lasting():
+                for tensor in self._snapshots.latest or ():
+                    tensor.data = tensor.clone()
+
+    def _synchronises(self) -> bool:
+        return self.sync and dist.is_available() and dist.is_initialized()
 
     def _sum_over_ranks(self, tensor: Tensor) -> None:
-        if self.sync and dist.is_available() and dist.is_initialized():
+        if self._synchronises():
             dist.all_reduce(tensor, group=self.process_group)
 
-    def _learn(self, evidence: Tensor, backend: str) -> None:
-        self._sum_over_ranks(evidence)
-        device = evidence.device
+    def _evidence(self, device: torch.device) -> Tensor:
+        evidence = self._state(device).evidence
+        return torch.zeros_like(evidence) if self._synchronises() else evidence
+
+    @torch.no_grad()
+    def _learn(self, evidence: Tensor) -> None:
+        state = self._state(evidence.device)
+        if evidence is not state.evidence:
+            self._sum_over_ranks(evidence)
+            state.evidence.add_(evidence)
         with _updating:
-            KERNELS[backend].update(self._state(device), self._support.layout(device), evidence)
+            self._detach_snapshot()
+            rule.refresh(state, self._support.layout(evidence.device))
 
     # Moving, copying and saving
 
@@ -181,8 +186,11 @@ class Estimator(nn.Module):
         checks.support_of(self._mask, self._support, self.odds.device)  # the index moves too
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_steps": None, "_snapshots": None, "_vetted": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"_steps": {}})
         self._attach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Estimator":
@@ -220,4 +228,6 @@ class Estimator(nn.Module):
             saved = state_dict.get(prefix + name)
             if isinstance(saved, Tensor) and not saved.is_meta and not saved.isfinite().all():
                 raise ValueError(f"the saved {prefix}{name} is not finite; it must be kept in float32")
+        self._detach_snapshot()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.columns = rule.columns_of(self.odds, self._support.layout(self.odds.device))

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from masking_fast._base import chunks
 from masking_fast.backends import KERNELS, choose
-from masking_fast.backends.jobs import Elbo, Head
-from masking_fast.backends.linear_loss import products_of
+from masking_fast.backends.jobs import Elbo, Head, inputs_of
+from masking_fast.backends.linear_loss import most_rows, products_of
 from masking_fast.ops import dispatch
+from masking_fast.ops.learners import Learner
 
 Operands = tuple[Tensor, Tensor, Tensor | None]  # as checks.head_operands returns them
 
@@ -23,11 +25,14 @@ def products(head_weight: Tensor) -> chunks.Products:
     return products_of(KERNELS[choose(head_weight.T)])
 
 
-def run(operands: Operands, loss: Elbo, row_shape: Sequence[int]) -> Tensor:
-    call = Head.of(operands, loss)
-    if dispatch.tiles(call):
-        fused = len(call.features) > chunks.least_rows(call.head_weight)
-    else:
-        fused = len(call.features) > chunks.most_rows(call.head_weight, call.layout.nnz)
-    result = dispatch.run(call if fused else call.unfused())
-    return result if call.reduction else result.reshape(row_shape)
+def head_job(operands: Operands, loss: Elbo) -> Head:
+    job = Head(*operands, loss.target, loss.theta, loss.leak, loss.weight, loss.options, "")
+    trained = [name for name, x in inputs_of(job).items() if x is not None and x.requires_grad]
+    return job._replace(trained=" ".join(trained)) if torch.is_grad_enabled() else job
+
+
+def run(operands: Operands, loss: Elbo, row_shape: Sequence[int], learner: Learner | None = None) -> Tensor:
+    job = head_job(operands, loss)
+    one_chunk = chunks.least_rows(job.head_weight) if dispatch.tiles(job) else most_rows(job)
+    result = dispatch.run(job if len(job.features) > one_chunk else job.unfused(), learner)
+    return result if job.options.reduction else result.reshape(row_shape)

@@ -1,7 +1,7 @@
-"""Handles by which a backward pass finds the module that learns from it.
+"""What a backward pass needs of the loss module that learns from it, and how compiled code finds that module.
 
-A compiled graph can carry a tensor but not a module. It would also take a change of the module's buffers
-between a forward pass and its backward pass for a fault, so it is never shown them.
+A compiled graph can carry a tensor but not a module, so it carries a handle. It is never shown the module's
+buffers: it would take their change between a forward and a backward pass for a fault.
 """
 
 from secrets import randbits
@@ -15,11 +15,16 @@ from masking_fast._base import operators
 
 
 class Learner(Protocol):
-    def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Theta and the leak for a forward pass, in tensors that learning will leave alone."""
+    _handle: Tensor
 
-    def _learn(self, evidence: Tensor, backend: str) -> None:
-        """Takes in the evidence of one batch."""
+    def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """s in label order and the leak, in tensors whose values learning will leave alone."""
+
+    def _evidence(self, device: torch.device) -> Tensor:
+        """The sums to which a backward pass should add its votes."""
+
+    def _learn(self, evidence: Tensor) -> None:
+        """Called once they are added."""
 
 
 _learners: WeakValueDictionary[int, Learner] = WeakValueDictionary()
@@ -32,19 +37,15 @@ def register(learner: Learner) -> Tensor:
         return torch.tensor(number, device="cpu")
 
 
-def learn(handle: Tensor, evidence: Tensor, backend: str) -> None:
-    """Passes evidence on, unless the module is gone."""
-    learner = _learners.get(handle.item())  # type: ignore[arg-type]
-    if learner is not None:
-        learner._learn(evidence, backend)
+def find(handle: Tensor | None) -> Learner | None:
+    return None if handle is None else _learners.get(handle.item())  # type: ignore[arg-type]
 
 
 def _snapshot(handle: Tensor, logits: Tensor, nnz: int) -> tuple[Tensor, Tensor]:
-    learner = _learners.get(int(handle))
-    if learner is None:
+    if (learner := find(handle)) is None:
         raise RuntimeError("this graph was traced from a loss that is gone; export it with strict=False")
-    theta, leak = learner._snapshot(logits.device)
-    return theta.clone(), leak.clone()  # a graph may reuse the memory of what an operator returns
+    columns, leak = learner._snapshot(logits.device)
+    return columns.clone(), leak.clone()  # a graph may reuse the memory of what an operator returns
 
 
 # A learner's snapshot on the device of `logits`, for compiled code.

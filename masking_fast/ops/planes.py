@@ -1,7 +1,7 @@
-"""`[B, C, ...]` logits, as a segmentation model gives them, turned into the rows that kernels take.
+"""`[B, C, ...]` logits, as a segmentation model gives them.
 
-Torch's own copy reads them a class at a time, and would take longer than the loss. So would turning the
-gradient back, which a convolution does first.
+A loss module's kernels for hard targets read them as they lie. For any other job they are turned into rows.
+Torch's own copy would read them a class at a time, and take longer than the loss.
 """
 
 import math
@@ -14,6 +14,16 @@ from masking_fast.backends import KERNELS
 from masking_fast.ops import dispatch
 
 LEAST_SIDE, LEAST_SIZE = 12, 2**16  # below either, torch's copy is as quick
+
+
+def suit_kernels(logits: Tensor, target: Any, classes: int) -> bool:
+    """Whether they can go to the kernels for hard targets as they are."""
+    if logits.dim() < 3 or type(target) is not Tensor or torch.compiler.is_compiling():
+        return False
+    batch, found, *pixels = logits.shape
+    fits = found == classes and target.shape == (batch, *pixels) and math.prod(pixels) >= LEAST_SIDE
+    labels = target.dtype == torch.int64 and target.device == logits.device and target.is_contiguous()
+    return fits and labels and logits.is_contiguous() and dispatch.eager_backend(logits) is not None
 
 
 def classes_last(tensor: Any) -> Any:

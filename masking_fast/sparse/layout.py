@@ -1,7 +1,5 @@
 """The index of a sparse set of cells, packed into the one tensor that every back end reads."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from masking_fast._base import operators
+from masking_fast._base.torch_private import lasting
 
 Integers = NDArray[np.int64]
 
@@ -45,13 +44,6 @@ class Layout(NamedTuple):
         """One ascending number for each cell, comparable between layouts of the same classes."""
         cells = self.cells()
         return cells.row_of.long() * self.classes + cells.label_of
-
-
-@contextmanager
-def lasting() -> Iterator[None]:
-    """Tensors made here may be kept for any later call, whatever mode or transform the present one is in."""
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        yield
 
 
 def pack(true: Integers, given: Integers, classes: int) -> Layout:

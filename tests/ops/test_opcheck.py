@@ -5,7 +5,18 @@ import torch
 from torch.library import opcheck
 
 import masking_fast as mf
-from masking_fast.backends.jobs import JOBS, Elbo, Head, Product, Sigmoid, Structure
+from masking_fast.backends.jobs import (
+    MEAN,
+    NAMES,
+    NONE,
+    Elbo,
+    LossOptions,
+    Product,
+    Sigmoid,
+    Structure,
+    inputs_of,
+)
+from masking_fast.ops.fusion import head_job
 from masking_fast.ops.traced import flatten
 
 MASK, SUPPORT = mf.Mask.tridiagonal(6), mf.Mask.full(6)
@@ -17,34 +28,20 @@ def leaf(*shape, dtype=torch.float32):
 
 
 def elbo(**changes):
-    label = torch.tensor([0, 5, -100, 2, 2])
-    call = Elbo(
-        leaf(5, 6),
-        label,
-        leaf(16),
-        None,
-        None,
-        MASK.layout(),
-        None,
-        0.05,
-        0.005,
-        1e-3,
-        -100,
-        0.0,
-        2,
-        1.0,
-        None,
+    options = LossOptions(MASK.layout(), None, 0.05, 0.005, 1e-3, -100, reduction=MEAN)
+    options = options._replace(**{name: changes.pop(name) for name in options._fields if name in changes})
+    return Elbo(leaf(5, 6), torch.tensor([0, 5, -100, 2, 2]), leaf(16), None, None, options)._replace(
+        **changes
     )
-    return call._replace(**changes)
 
 
-CALLS = {
+JOBS = {
     "hard": elbo,
-    "per-sample": lambda: elbo(logits=leaf(5, 6, dtype=torch.bfloat16), theta=leaf(5, 16), reduction=0),
+    "per-sample": lambda: elbo(logits=leaf(5, 6, dtype=torch.bfloat16), theta=leaf(5, 16), reduction=NONE),
     "soft": lambda: elbo(target=leaf(5, 6), leak=leaf(), weight=torch.rand(6), smoothing=0.1),
     "support": lambda: elbo(theta=leaf(36), layout=SUPPORT.layout(), allowed=MASK.to_dense().flatten()),
-    "head": lambda: Head.of((leaf(5, 3), leaf(6, 3), leaf(6)), elbo()),
-    "head-none": lambda: Head.of((leaf(5, 3), leaf(6, 3), None), elbo(reduction=0)),
+    "head": lambda: head_job((leaf(5, 3), leaf(6, 3), leaf(6)), elbo()),
+    "head-none": lambda: head_job((leaf(5, 3), leaf(6, 3), None), elbo(reduction=NONE)),
     "product": lambda: Product(
         leaf(6, 5, dtype=torch.float16).T.detach().requires_grad_(), leaf(16), leaf(), MASK.layout()
     ),
@@ -53,15 +50,14 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("case", CALLS)
+@pytest.mark.parametrize("case", JOBS)
 def test_jobs(case):
     torch.manual_seed(0)
-    call = CALLS[case]()
-    name, count = JOBS[type(call)]
-    arguments = (*flatten(call), "cpu")
+    job = JOBS[case]()
+    name, arguments = NAMES[type(job)], (*flatten(job), "cpu", None)
     assert set(opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
 
-    wanted = [x is not None and x.requires_grad for x in call[:count]]
+    wanted = " ".join(name for name, x in inputs_of(job).items() if x is not None and x.requires_grad)
     arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
     result, saved = getattr(OPS, name)(*arguments)
     backward = getattr(OPS, f"{name}_backward").default

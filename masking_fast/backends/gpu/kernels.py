@@ -1,96 +1,75 @@
-"""The kernels that a GPU back end supplies. They run on the current device and stream.
+"""The kernels that a GPU back end supplies. They run on their tensors' device, and its current stream.
 
-Every tensor has a last stride of 1 and any alignment, no launch is empty, and all offsets are 64-bit. The
-formulas are those of csrc/maths. A transition product comes as an `Elbo` whose target is None.
+Every job is `plain`, with any alignment. No launch is empty, and all offsets are 64-bit. The formulas are
+those of csrc/maths. A transition product comes as an `Elbo` whose target is None.
 """
 
-from enum import IntFlag
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
-from masking_fast.backends.gpu.plans import BackwardPlan, ForwardPlan, Grain, Sweep
+from masking_fast.backends.gpu.plans import Grain, Plan, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
-from masking_fast.backends.rule import State
-from masking_fast.sparse.layout import Layout
 
 
-class Forward(NamedTuple):
-    call: Elbo
-    plan: ForwardPlan
-    saved: Tensor
-    scratch: Tensor
-    result: Tensor  # float32: the loss, each row's loss, or the product
-    leak: Tensor | None
-    fixed_leak: float  # where `leak` is None
-    odds: Tensor | None  # if given, `call.theta` and `call.leak` are to be written: ln odds, and the leak
+class Launches(Protocol):
+    """The launches of one `Elbo`, as `jobs.ElboPasses` describes its passes. Every buffer arrives unset.
 
-
-class Backward(NamedTuple):
-    """Of `call`, `theta` gives only its rank and `leak` is not read: `saved` holds both.
-
-    `tallies` is `[plan.copies, nnz + TOTALS]` laid flat, zeroed, in the order of theta. A row with its own
-    theta adds to its own copy, and any other to the copy `block % copies`. Where the call learns, the cells
-    take the votes and the totals are those of the evidence. Otherwise the cells take the gradient in ln s,
-    and the first two totals are the gradient in the leak and that in `structure_weight * K`.
+    `scratch` has `plan.forward_scratch` or `plan.backward_scratch` floats, and is None if that is 0.
     """
 
-    call: Elbo
-    plan: BackwardPlan
-    saved: Tensor
-    scratch: Tensor | None
-    grad_output: Tensor  # float32, in the shape of the result; of any stride if it has one axis
-    logits_gradient: Tensor | None
-    target_gradient: Tensor | None
-    tallies: Tensor | None
+    def forward(
+        self,
+        logits: Tensor,
+        target: Tensor | None,
+        result: Tensor,
+        saved: Tensor,
+        scratch: Tensor | None,
+        grad_logits: Tensor | None,
+        guess: Tensor | None,
+    ) -> None:
+        """`result` is float32: the loss, each row's loss, or the product.
 
+        It asserts the range of each label, and unless the job is `normalised`, that of the leak. In every
+        kernel, a stray label is never used as an index. `grad_logits` comes with `guess` or not at all.
+        """
 
-class Stage(IntFlag):
-    COUNT = 1
-    MIX = 2
+    def backward(
+        self,
+        logits: Tensor,
+        target: Tensor | None,
+        saved: Tensor,
+        scratch: Tensor | None,
+        grad_output: Tensor,
+        grad_logits: Tensor | None,
+        grad_target: Tensor | None,
+        tallies: Tensor | None,
+        guess: Tensor | None,
+        evidence: Tensor | None,
+    ) -> None:
+        """`grad_output` is float32, in the shape of the result. It has any stride if it has one axis.
+
+        `tallies` is `[plan.copies, nnz + TOTALS]` laid flat, and zeroed. Its cells, in the order of theta,
+        take the gradient in ln s. Its totals take that in the leak and that in `structure_weight * K`. A row
+        with its own theta adds to its own copy, and any other to the copy `block % copies`.
+        Unless the job is `normalised`, neither theta nor the leak is read: `saved` holds both.
+        """
 
 
 class Kernels(Protocol):
-    """Each method is one launch. A forward pass has one more before it, which normalises theta.
-
-    That saves ln s and the leak, asserts the leak's range, and zeroes the tickets and the votes' room. With
-    a structure weight it also writes the parts of K.
-    """
-
     GRAIN: Grain
 
-    def hard_forward(self, work: Forward) -> None:
-        """The loss for hard targets. Saves the sums of each row and of its column, and the denominator.
+    def elbo(self, job: Elbo, plan: Plan) -> Launches:
+        """The caller keeps the job's tensors alive. A leak on the CPU is a constant."""
 
-        It asserts each label's range. Here and in every kernel, a stray label is never used as an index.
-        """
+    def theta_gradient(self, job: Elbo, sweep: Sweep, tallies: Tensor, out: Tensor) -> None:
+        """From `[draws, nnz + TOTALS]` tallies and `job.theta`, the structure term included."""
 
-    def dense_forward(self, work: Forward) -> None:
-        """The same for soft or smoothed targets, or the product. Saves no column's sums."""
+    def structure(self, job: Structure, sweep: Sweep, grad_output: Tensor | None, out: Tensor) -> None:
+        """f(softmax(theta)), or with a `grad_output` the gradient in theta. All share one dtype."""
 
-    def hard_backward(self, work: Backward) -> None:
-        """A multiple of the softmax over each row, then its label's sources written again in full."""
-
-    def dense_backward(self, work: Backward) -> None:
-        """By label, each one's slope goes to the scratch; then by true class, they are gathered."""
-
-    def theta_gradient(self, call: Elbo, sweep: Sweep, tallies: Tensor, out: Tensor) -> None:
-        """From `[draws, nnz + TOTALS]` tallies and `call.theta`, the structure term included."""
-
-    def structure(self, call: Structure, sweep: Sweep, grad_output: Tensor | None, out: Tensor) -> None:
-        """f(softmax(theta)), or with an `grad_output` the gradient in theta. All share one dtype."""
-
-    def sigmoid(self, call: Sigmoid, grad_output: Tensor | None, out: Tensor) -> None:
-        """f(s), or with an `grad_output` its gradient. All are flat and share one dtype."""
-
-    def update(
-        self, state: State, layout: Layout, evidence: Tensor, sweep: Sweep, scratch: Tensor, stages: Stage
-    ) -> None:
-        """COUNT adds the evidence to the cells' counts, and MIX writes the odds, the totals and the leak.
-
-        COUNT leaves in `scratch` each row's votes, and then `[3, sweep.parts]` sums over the rows, for MIX.
-        Both run in one launch only where there is one part.
-        """
+    def sigmoid(self, job: Sigmoid, grad_output: Tensor | None, out: Tensor) -> None:
+        """f(s), or with a `grad_output` its gradient. All are flat and share one dtype."""
 
     def transpose(self, batch: Tensor, out: Tensor) -> None:
         """From `[count, height, width]` to `[count, width, height]`. Both are contiguous."""

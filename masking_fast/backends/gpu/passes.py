@@ -1,33 +1,48 @@
 """The jobs of backends/jobs.py as launches of a GPU back end's kernels.
 
-Nothing here waits for the card or keeps memory between calls, so any stream and any CUDA graph will do.
+Nothing here waits for the GPU or keeps memory between calls, so any stream and any CUDA graph will do.
 """
 
 import math
-from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from masking_fast.backends import jobs, replay, rule, value_checks
+from masking_fast._base.torch_private import lasting
+from masking_fast.backends import jobs, packing, replay, rule, value_checks
 from masking_fast.backends.gpu import plans, table
-from masking_fast.backends.gpu.kernels import Backward, Forward, Kernels, Stage
-from masking_fast.backends.jobs import REDUCTIONS, Call, Elbo, Gradients, Product, Sigmoid, Structure
-from masking_fast.sparse.layout import Layout
+from masking_fast.backends.gpu.kernels import Kernels
+from masking_fast.backends.jobs import (
+    MEAN,
+    Elbo,
+    ElboPasses,
+    Gradients,
+    Job,
+    LossOptions,
+    Product,
+    Sigmoid,
+    Structure,
+    Votes,
+    Wanted,
+)
 
-_FLOAT = torch.float32
-_TOGETHER, _IN_TURN = [Stage.COUNT | Stage.MIX], [Stage.COUNT, Stage.MIX]
 must_repeat = torch.are_deterministic_algorithms_enabled
+_empty_like = torch.empty_like
 
 
 @cache
-def card_of(device: torch.device) -> str:
+def architecture(device: torch.device) -> str:
     """The name by which the table knows a device."""
     if device.type != "cuda":
-        return table.ANY_CARD
+        return table.ANY_GPU
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 128
 
 
 class Passes:
@@ -37,178 +52,202 @@ class Passes:
 
     def __init__(self, name: str, kernels: Kernels, tiles: table.Table) -> None:
         self.name, self.kernels, self.tiles = name, kernels, tiles
-        self._forward_plan = lru_cache(1024)(self._plan_forward)
-        self._backward_plan = lru_cache(1024)(self._plan_backward)
-        self._update_plan = lru_cache(1024)(partial(plans.update, grain=kernels.GRAIN))
+        self.plan = lru_cache(1024)(self._plan)
 
-    def saved_size(self, call: Call) -> int:
-        if isinstance(call, Product):
-            call = _as_elbo(call)
-        return plans.saved(_shape(call)).size if isinstance(call, Elbo) else 0
+    def plain(self, job: Any) -> Any:
+        return packing.plain(job, self.empty_like)
 
-    def elbo_forward(self, call: Elbo, state: rule.State | None = None) -> tuple[Tensor, Tensor]:
-        """With a `state`, the first launch also takes its snapshot, into `call.theta` and `call.leak`."""
-        return self._forward(call, () if call.reduction else call.logits.shape[:1], state)
+    def saved_size(self, job: Job) -> int:
+        job = _as_elbo(job) if isinstance(job, Product) else job
+        return plans.saved(_shape(job)).size if isinstance(job, Elbo) else 0
 
-    def product_forward(self, call: Product) -> tuple[Tensor, Tensor]:
-        return self._forward(_as_elbo(call), call.logits.shape, None)
+    def elbo(self, job: Elbo) -> ElboPasses:
+        return _Elbo(self, job) if job.rows else _NoRows(self, job)
 
-    def elbo_backward(
-        self,
-        call: Elbo,
-        saved: Tensor,
-        grad_output: Tensor,
-        wanted: Sequence[bool],
-        room: Tensor | None = None,
-    ) -> Gradients:
-        call, shape = _in_one_piece(call), _shape(call)
-        logits, pitch = call.logits, shape.nnz + rule.TOTALS
-        if shape.rows == 0:
-            zeros: Gradients = [x.new_zeros(x.shape) if x is not None else x for x in _those(call, wanted)]
-            return [*zeros, saved.new_zeros(pitch)] if shape.learns else zeros
+    def product_forward(self, job: Product) -> tuple[Tensor, Tensor]:
+        loss = _as_elbo(job)
+        result, saved, _ = self.elbo(loss).forward(loss.logits, loss.target)
+        return result, saved
 
-        tallied = shape.learns or wanted[2] or wanted[3]
-        ordered = tallied and not shape.per_sample and must_repeat()
-        plan = self._backward_plan(shape, logits.device, logits.itemsize, ordered)
-        jobs.check_saved(saved, plan.saved.size)
-        gradients = [
-            room if room is not None or not wanted[0] else self.empty_like(logits),
-            self.empty_like(call.target) if wanted[1] else None,
-            self.empty_like(call.theta) if wanted[2] else None,
-        ]
-        scratch = tallies = leak = None
-        if shape.dense:
-            scratch = saved.new_empty(plan.grid.blocks * plan.grid.height * plan.planes * shape.classes)
-        if shape.learns and not ordered:
-            # Zeroed by the forward pass, which spares a launch. Only the first backward pass learns.
-            tallies = saved.data[plans.HEADER : plans.HEADER + plan.copies * pitch]
-        elif tallied:
-            tallies = saved.new_zeros(plan.copies * pitch)
+    def product_backward(self, job: Product, saved: Tensor, grad_output: Tensor, wanted: Wanted) -> Gradients:
+        loss = _as_elbo(job)
+        return self.elbo(loss).backward(loss.logits, loss.target, saved, grad_output, wanted)
 
-        grad_output = _rows(grad_output) if grad_output.dim() == 2 else grad_output
-        work = Backward(call, plan, saved, scratch, grad_output, gradients[0], gradients[1], tallies)
-        with torch.cuda.device_of(logits):
-            (self.kernels.dense_backward if shape.dense else self.kernels.hard_backward)(work)
-            if tallies is not None:
-                if plan.copies > 1 and not shape.per_sample:
-                    tallies = tallies.view(-1, pitch).sum(0)
-                if gradients[2] is not None:
-                    self.kernels.theta_gradient(call, plan.sweep, tallies, gradients[2])
-                if shape.learns:
-                    return [*gradients, None, None, tallies]
-                leak = tallies[shape.nnz :: pitch].sum() if wanted[3] else None
-        return [*gradients, leak, None]
-
-    def product_backward(
-        self, call: Product, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]
-    ) -> Gradients:
-        as_elbo = wanted[0], False, wanted[1], wanted[2], False
-        logits, _, theta, leak, _ = self.elbo_backward(_as_elbo(call), saved, grad_output, as_elbo)
-        return [logits, theta, leak]
-
-    def structure_forward(self, call: Structure) -> tuple[Tensor, Tensor]:
-        return self._structure(call, None), call.theta.new_empty(0, dtype=_FLOAT)
+    def structure_forward(self, job: Structure) -> tuple[Tensor, Tensor]:
+        return self._structure(job, None), job.theta.new_empty(0, dtype=torch.float32)
 
     def structure_backward(
-        self, call: Structure, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]
+        self, job: Structure, saved: Tensor, grad_output: Tensor, wanted: Wanted
     ) -> Gradients:
-        return [self._structure(call, _rows(grad_output))]
+        return {"theta": self._structure(job, _plain_rows(grad_output))}
 
-    def sigmoid_forward(self, call: Sigmoid) -> tuple[Tensor, Tensor]:
-        return self._sigmoid(call, None), call.s.new_empty(0, dtype=_FLOAT)
+    def sigmoid_forward(self, job: Sigmoid) -> tuple[Tensor, Tensor]:
+        return self._sigmoid(job, None), job.s.new_empty(0, dtype=torch.float32)
 
-    def sigmoid_backward(
-        self, call: Sigmoid, saved: Tensor, grad_output: Tensor, wanted: Sequence[bool]
-    ) -> Gradients:
-        return [self._sigmoid(call, _rows(grad_output.reshape(-1)))]
-
-    def update(self, state: rule.State, layout: Layout, evidence: Tensor) -> None:
-        sweep = self._update_plan(layout.classes, layout.nnz, layout.widest_row)
-        scratch = evidence.new_empty(layout.classes + 3 * sweep.parts)
-        with torch.cuda.device_of(evidence):
-            for stages in _TOGETHER if sweep.parts == 1 else _IN_TURN:
-                self.kernels.update(state, layout, evidence, sweep, scratch, stages)
+    def sigmoid_backward(self, job: Sigmoid, saved: Tensor, grad_output: Tensor, wanted: Wanted) -> Gradients:
+        return {"s": self._sigmoid(job, _plain_rows(grad_output.reshape(-1)))}
 
     def transpose(self, batch: Tensor, out: Tensor) -> None:
         with torch.cuda.device_of(out):
             self.kernels.transpose(batch, out)
 
-    def _forward(self, call: Elbo, size: Sequence[int], state: rule.State | None) -> tuple[Tensor, Tensor]:
-        call, shape = _in_one_piece(call), _shape(call)
-        logits, leak, fixed_leak = call.logits, call.leak if state is None else state.leak, 0.0
-        if shape.rows == 0:
-            nothing = math.nan if call.reduction == REDUCTIONS["mean"] else 0.0
-            saved = logits.new_zeros(plans.saved(shape).size, dtype=_FLOAT)
-            return saved.new_full(size, nothing), saved
-        if logits.is_cpu:  # an emulator, where a bad value can be refused as on the CPU
-            value_checks.checked(call._replace(leak=leak))
-        if state is None and leak is not None and leak.is_cpu and not leak.requires_grad:
-            fixed_leak, leak = leak.item(), None
-
-        plan = self._forward_plan(shape, logits.device, logits.itemsize)
-        saved = logits.new_empty(plan.saved.size, dtype=_FLOAT)
-        scratch, result = saved.new_empty(plan.scratch.size), saved.new_empty(size)
-        odds = None if state is None else state.odds
-        work = Forward(call, plan, saved, scratch, result, leak, fixed_leak, odds)
-        with torch.cuda.device_of(logits):
-            (self.kernels.dense_forward if shape.dense else self.kernels.hard_forward)(work)
-        return result, saved
-
-    def _structure(self, call: Structure, grad_output: Tensor | None) -> Tensor:
-        theta, layout = _rows(call.theta), call.layout
+    def _structure(self, job: Structure, grad_output: Tensor | None) -> Tensor:
+        theta, layout = job.theta, job.layout
         out = theta.new_empty(theta.shape)
         if out.numel():
             draws = len(theta) if theta.dim() == 2 else None
             sweep = plans.sweep(layout.classes, layout.nnz, layout.widest_row, draws, self.kernels.GRAIN)
             with torch.cuda.device_of(theta):
-                self.kernels.structure(call._replace(theta=theta), sweep, grad_output, out)
+                self.kernels.structure(job, sweep, grad_output, out)
         return out
 
-    def _sigmoid(self, call: Sigmoid, grad_output: Tensor | None) -> Tensor:
-        out = call.s.new_empty(call.s.shape)
+    def _sigmoid(self, job: Sigmoid, grad_output: Tensor | None) -> Tensor:
+        out = job.s.new_empty(job.s.shape)
         if out.numel():
             with torch.cuda.device_of(out):
-                self.kernels.sigmoid(call._replace(s=_rows(call.s.reshape(-1))), grad_output, out.view(-1))
+                self.kernels.sigmoid(
+                    job._replace(s=_plain_rows(job.s.reshape(-1))), grad_output, out.view(-1)
+                )
         return out
 
-    def _entry(self, shape: plans.Shape, device: torch.device, itemsize: int) -> table.Entry:
-        return table.find(self.tiles, card_of(device), itemsize, shape.classes, self.name)
+    def _plan(self, shape: plans.Shape, device: torch.device, ordered: bool) -> plans.Plan:
+        entry = table.find(self.tiles, architecture(device), shape.itemsize, shape.classes, self.name)
+        return plans.plan(shape, entry.tile, self.kernels.GRAIN, _multiprocessors(device), ordered)
 
-    def _plan_forward(self, shape: plans.Shape, device: torch.device, itemsize: int) -> plans.ForwardPlan:
-        return plans.forward(shape, self._entry(shape, device, itemsize).forward, self.kernels.GRAIN)
 
-    def _plan_backward(
-        self, shape: plans.Shape, device: torch.device, itemsize: int, ordered: bool
-    ) -> plans.BackwardPlan:
-        return plans.backward(
-            shape, self._entry(shape, device, itemsize).backward, self.kernels.GRAIN, ordered
+class _Elbo:
+    """`jobs.ElboPasses` for at least one row."""
+
+    def __init__(self, backend: Passes, job: Elbo) -> None:
+        shape, logits = _shape(job), job.logits
+        self.kernels, self.voters, self.emulated = backend.kernels, job.voters, logits.is_cpu
+        self.plan = backend.plan(shape, logits.device, must_repeat() and not job.options.normalised)
+        self.launches = self.kernels.elbo(job, self.plan)
+        self.job = job._replace(logits=None, target=None)  # type: ignore[arg-type]
+        self.contiguous = logits.is_contiguous()
+        # `empty_like` is the quickest way to a fresh tensor, and these take no memory.
+        self.like_result, self.like_saved, self.like_forward_scratch, self.like_backward_scratch = (
+            None if size == (0,) else _one(logits.device).expand(size)
+            for size in (
+                _result_shape(job),
+                (self.plan.saved.size,),
+                (self.plan.forward_scratch,),
+                (self.plan.backward_scratch,),
+            )
         )
 
+    def forward(
+        self, logits: Tensor, target: Tensor, guess: Tensor | None = None, buffer: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        if self.emulated:  # There a bad value can be refused as on the CPU.
+            value_checks.checked(self.job._replace(target=target))
+        result, saved = _empty_like(self.like_result), _empty_like(self.like_saved)  # type: ignore[arg-type]
+        scratch = None if self.like_forward_scratch is None else _empty_like(self.like_forward_scratch)
+        if guess is not None and buffer is None:
+            buffer = _empty_like(logits) if self.contiguous else replay.empty_like(logits)
+        self.launches.forward(
+            logits, target, result, saved, scratch, None if guess is None else buffer, guess
+        )
+        return result, saved, buffer
 
-def _as_elbo(call: Product) -> Elbo:
-    logits, theta, leak, layout = call
+    def backward(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        saved: Tensor,
+        grad_output: Tensor,
+        wanted: Wanted,
+        grad_logits: Tensor | None = None,
+        guess: Tensor | None = None,
+        evidence: Tensor | None = None,
+    ) -> Gradients:
+        if evidence is not None and must_repeat():  # The kernels' sums are atomic, so their order varies.
+            rule.count(Votes.read(saved, self.voters), self.job.options.layout, evidence)
+            evidence = None
+        scratch = None if self.like_backward_scratch is None else _empty_like(self.like_backward_scratch)
+        if guess is not None:
+            self.launches.backward(
+                logits, target, saved, scratch, grad_output, grad_logits, None, None, guess, evidence
+            )
+            return {"logits": grad_logits}  # type: ignore[dict-item]
+
+        job, plan = self.job._replace(logits=logits, target=target), self.plan
+        jobs.check_saved(saved, plan.saved.size)
+        found = {} if grad_logits is None or "logits" not in wanted else {"logits": grad_logits}
+        found |= {name: replay.empty_like(getattr(job, name)) for name in {*wanted} - {"leak", *found}}
+        nnz = job.options.layout.nnz
+        tallies = saved.new_zeros(plan.copies, nnz + plans.TOTALS) if {"theta", "leak"} & {*wanted} else None
+        if grad_output.dim() > 1:
+            grad_output = _plain_rows(grad_output if target is None else grad_output.reshape(-1))
+        outputs = found.get("logits"), found.get("target"), tallies
+        self.launches.backward(logits, target, saved, scratch, grad_output, *outputs, None, evidence)
+        if tallies is not None:
+            if plan.copies > 1 and job.theta.dim() == 1:
+                tallies = tallies.sum(0, keepdim=True)
+            if "theta" in wanted:
+                with torch.cuda.device_of(logits):
+                    self.kernels.theta_gradient(job, plan.sweep, tallies, found["theta"])
+            if "leak" in wanted:
+                found["leak"] = tallies[:, nnz].sum()
+        return found
+
+
+class _NoRows:
+    def __init__(self, backend: Passes, job: Elbo) -> None:
+        self.job, self.saved_size = job, backend.saved_size(job)
+
+    def forward(
+        self, logits: Tensor, target: Tensor, guess: Tensor | None = None, buffer: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        saved = logits.new_zeros(self.saved_size, dtype=torch.float32)
+        loss = math.nan if self.job.options.reduction == MEAN else 0.0
+        return saved.new_full(_result_shape(self.job), loss), saved, buffer
+
+    def backward(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        saved: Tensor,
+        grad_output: Tensor,
+        wanted: Wanted,
+        *_: Any,
+        **__: Any,
+    ) -> Gradients:
+        return {name: replay.empty_like(getattr(self.job, name)).zero_() for name in wanted}
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    with lasting():
+        return torch.empty((), dtype=torch.float32, device=device)
+
+
+def _as_elbo(job: Product) -> Elbo:
     target: Any = None
-    return Elbo(logits, target, theta, leak, None, layout, None, 0.0, 1.0, 0.0, None, 0.0, 0, 1.0, None)
+    return Elbo(job.logits, target, job.theta, job.leak, None, LossOptions(job.layout))
 
 
-def _shape(call: Elbo) -> plans.Shape:
-    layout, target = call.layout, call.target
-    dense = target is None or target.dim() == 2 or call.smoothing != 0
-    sizes = call.logits.shape[0], layout.classes, layout.nnz, layout.widest_row
-    return plans.Shape(*sizes, call.theta.dim() == 2, dense, call.learner is not None)
+def _result_shape(job: Elbo) -> tuple[int, ...]:
+    if job.target is None:
+        return job.logits.shape
+    return () if job.options.reduction else (len(job.logits), *job.logits.shape[2:])
 
 
-def _those(call: Any, wanted: Sequence[bool]) -> Gradients:
-    return [x if want else None for x, want in zip(call, wanted, strict=False)]
+def _shape(job: Elbo) -> plans.Shape:
+    layout = job.options.layout
+    return plans.Shape(
+        rows=job.rows,
+        classes=layout.classes,
+        nnz=layout.nnz,
+        widest_row=layout.widest_row,
+        itemsize=job.logits.element_size(),
+        voters=job.most_voters,
+        pixels=job.logits.dim() > 2,
+        per_sample=job.theta.dim() == 2,
+        dense=jobs.is_dense(job),
+        normalised=job.options.normalised,
+    )
 
 
-def _rows(tensor: Any) -> Any:
-    """One row or many, or None. Rows may lie any distance apart, but each must be in one piece."""
-    if tensor is None or (tensor.stride(-1) == 1 and not tensor.is_neg()):
-        return tensor
-    return tensor.new_empty(tensor.shape).copy_(tensor.detach())
-
-
-def _in_one_piece(call: Elbo) -> Elbo:
-    logits, target, theta, leak, weight = call[:5]
-    return Elbo(_rows(logits), _rows(target), _rows(theta), leak, _rows(weight), *call[5:])
+def _plain_rows(tensor: Tensor) -> Tensor:
+    return packing.plain_rows(tensor, replay.empty_like)

@@ -1,27 +1,28 @@
-"""How a pass is cut into blocks, and where its numbers lie. Pure functions of shapes.
-
-None depends on how many multiprocessors a card has, so the order of a sum follows from the tile alone.
-"""
+"""How a pass is cut into blocks, and where its numbers lie. Pure functions of shapes."""
 
 from typing import Any, NamedTuple
 
 import torch
 
 from masking_fast.backends.gpu.table import Tile
-from masking_fast.backends.rule import TOTALS
+from masking_fast.backends.jobs import VOTE_SIZE
 
-HEADER = 2  # `saved` opens with the denominator of the mean, and the leak
-WARP = 32
-SWEEP_THREADS, UPDATE_THREADS = 256, 1024
-MOST_BLOCKS = 2**16
+TOTALS = 2  # follow the cells of the tallies
+HEADER, PER_BLOCK, PER_STRETCH, PER_SOFT_ROW = 8, 3, 5, 3  # floats, in the parts of `Saved`
+WARP, VECTOR_BYTES = 32, 16
+SWEEP_THREADS = 256
+MOST_BLOCKS = 2**15
 MOST_PARTS = 1024
-BUSY_BLOCKS, BUSY_THREADS = 1024, 2**17  # enough to fill a card: with fewer rows, long ones are split
-LEAST_STRETCH, MOST_SPLITS = 8192, 64
-FEW_CELLS = 4096  # up to here one block learns by itself, and atomic sums are spread over copies
-ROWS_PER_COPY, ROOM_FOR_COPIES = 256, 2**16
+BUSY_BLOCKS, BUSY_THREADS = 1024, 2**17  # enough to fill a GPU
+LEAST_STRETCH, MOST_SPLITS = 2048, 128
+STRETCH_MULTIPLE = 64  # so that each stretch of a row is aligned as the row is
+FEW_CELLS = 4096  # up to here atomic sums are spread over copies
+ROWS_PER_COPY, CELLS_IN_COPIES = 256, 2**16
 MOST_THREADS, LONG_DENSE_ROW = 512, 2**15  # from here the scratch allows few blocks, so they are wide
 LABELS_PER_LANE, LEAST_THREADS = 32, 128  # in a dense pass
 MOST_SCRATCH = 2**25  # floats; fewer blocks run where each needs much memory of its own
+PIXELS = Tile(1, 128, 1)
+LABEL_LANES, LABEL_STRETCH = 128, 1024  # in the passes by label and by class
 
 
 class Grain(NamedTuple):
@@ -29,27 +30,31 @@ class Grain(NamedTuple):
 
     rows: int  # that a thread takes together in a dense pass with a shared theta: a stack
     cells: int  # of a row of the support, that a thread holds
-    blocks: int  # at most, in a forward pass, whose last block adds up a number from each
+    blocks: int  # at most, in a forward pass of whole rows, whose last block adds up a number from each
+    holds_rows: bool  # whether a long row is always split, so that each block can keep its part in registers
 
 
 class Shape(NamedTuple):
-    """All that a plan needs to know of a call."""
+    """All that a plan needs to know of a job."""
 
     rows: int
     classes: int
     nnz: int
     widest_row: int
+    itemsize: int
+    voters: int
+    pixels: bool  # whether the logits are [B, C, ...]
     per_sample: bool
     dense: bool  # whether every label's likelihood is needed
-    learns: bool
+    normalised: bool
 
 
 class Grid(NamedTuple):
     """A pass over the logits, by `blocks` × `splits` blocks of a `Tile`.
 
     Block `(b, k)` takes the tiles of rows `b, b + blocks, …`, and in them the `stretch` classes from
-    `k · stretch`. Rows are split only where `height` is 1, and never in a dense pass. Each group of
-    `lanes` threads takes `stack` rows, so a tile has `height · stack`.
+    `k · stretch`. Rows are split only where `height` is 1. Each group of `lanes` threads takes `stack` rows,
+    so a tile has `height · stack`.
     """
 
     lanes: int
@@ -76,109 +81,111 @@ class Sweep(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """Offsets into what a forward pass leaves for its backward pass.
+    """Offsets into the floats that a forward pass works in, and leaves for its backward pass.
 
-    Between the header and `log_s` is zeroed room for the votes, where the call learns.
+    The votes come first. Each back end has its own use for the header, which starts on 16 bytes.
     """
 
-    log_s: int  # [draws, nnz]
-    row_sums: int  # [2, rows]: the shift and the sum of each row; [4, rows] with its label's column's
+    header: int
+    totals: int  # [PER_BLOCK, blocks]: each block's part of a sum over the batch
+    stretches: int  # [rows, splits, PER_STRETCH]: the sums over each stretch of a split row
+    row_sums: int  # [2, rows], if dense: the shift and the sum of each row
+    soft_rows: int  # [rows, PER_SOFT_ROW], if dense and normalised: what a soft target holds
+    log_s: int  # [draws, nnz], unless normalised
+    costs: int  # [draws, sweep.parts], unless normalised: the parts of K
     size: int
 
 
-class Scratch(NamedTuple):
-    """Offsets into the working memory of a forward pass.
-
-    It opens with tickets, by which a block learns that it is the last: one for the grid, and then one for
-    each row that is split. They are floats, like all else here.
-    """
-
-    costs: int  # [draws, sweep.parts]: the parts of K
-    totals: int  # [2, grid.blocks]: each block's loss and mass
-    stretches: int  # [rows, 3, grid.splits]: for each stretch of a split row, a shift and up to two sums
-    size: int
-
-
-class ForwardPlan(NamedTuple):
-    grid: Grid
-    sweep: Sweep
-    saved: Saved
-    scratch: Scratch
-
-
-class BackwardPlan(NamedTuple):
-    grid: Grid
+class Plan(NamedTuple):
+    forward: Grid
+    backward: Grid
+    # A job that is dense and normalised goes on from `forward`, which takes the rows' sums, to a pass by
+    # label and one by class. Their scratch is [stacks, classes, stack] and then [rows, splits, 2].
+    labels: Grid
     sweep: Sweep
     saved: Saved
     copies: int  # of the tallies
-    planes: int  # a dense pass has the scratch [grid.blocks, grid.height, planes, classes]
+    planes: int  # any other dense backward pass has the scratch [blocks, height, planes, classes]
+    forward_scratch: int
+    backward_scratch: int
 
 
 def saved(shape: Shape) -> Saved:
     """Sizes may be symbolic, so nothing here branches on one."""
-    votes: Any = shape.nnz + TOTALS + torch.sym_min(shape.rows, ROOM_FOR_COPIES) if shape.learns else 0
-    row_sums = HEADER + votes + shape.nnz * (shape.rows if shape.per_sample else 1)
-    return Saved(HEADER + votes, row_sums, row_sums + shape.rows * (2 if shape.dense else 4))
+    rows: Any = shape.rows
+    header = (VOTE_SIZE * shape.voters + 3) // 4 * 4
+    totals = header + HEADER
+    stretches = totals + PER_BLOCK * torch.sym_min(rows, MOST_BLOCKS)
+    row_sums = stretches + PER_STRETCH * rows * _most_splits(shape.classes)
+    soft_rows = row_sums + (2 * rows if shape.dense else 0)
+    log_s = (soft_rows + (PER_SOFT_ROW * rows if shape.dense and shape.normalised else 0) + 3) // 4 * 4
+    draws = 0 if shape.normalised else rows if shape.per_sample else 1
+    costs = log_s + draws * shape.nnz
+    size = costs + (0 if shape.normalised else draws + MOST_PARTS)
+    return Saved(header, totals, stretches, row_sums, soft_rows, log_s, costs, size)
 
 
-def forward(shape: Shape, tile: Tile, grain: Grain) -> ForwardPlan:
-    tile, stack = _tile_and_stack(shape, tile, grain)
-    grid = _grid(shape, tile, stack, min(grain.blocks, MOST_BLOCKS))
-    cells = _sweep_of(shape, grain)
-    split_rows = shape.rows if grid.splits > 1 else 0
-    if split_rows:  # whichever block finishes a row gives its loss to the totals, so no block has two rows
-        grid = grid._replace(blocks=split_rows)
-    costs = 1 + split_rows
-    totals = costs + cells.parts * (shape.rows if shape.per_sample else 1)
-    stretches = totals + 2 * grid.blocks
-    scratch = Scratch(costs, totals, stretches, stretches + 3 * split_rows * grid.splits)
-    return ForwardPlan(grid, cells, saved(shape), scratch)
-
-
-def backward(shape: Shape, tile: Tile, grain: Grain, ordered: bool) -> BackwardPlan:
+def plan(shape: Shape, tile: Tile, grain: Grain, multiprocessors: int, ordered: bool) -> Plan:
     """If `ordered`, each block has a copy of the tallies to itself, and adds to it a row at a time."""
-    most, pitch = MOST_BLOCKS, shape.nnz + TOTALS
-    tile, stack = _tile_and_stack(shape, tile, grain)
-    planes = max(3 if shape.learns else 2, stack) if shape.dense else 0
+    stack, planes, splits, most = 1, 0, 1, MOST_BLOCKS
+    if shape.pixels:
+        tile = PIXELS
+    elif shape.dense and not shape.normalised:
+        stack = 1 if shape.per_sample else grain.rows
+        tile, planes = dense_tile(shape.rows, shape.classes, stack), max(2, stack)
+    elif tile.height == 1:
+        held = tile.lanes * tile.depth * VECTOR_BYTES // shape.itemsize
+        splits = _cover(shape.classes, held) if grain.holds_rows else BUSY_BLOCKS // shape.rows
+        # A row's blocks wait for each other, so the GPU must have space for all of them at once.
+        splits = _within(splits, 1, min(_most_splits(shape.classes), multiprocessors))
+    forward = _grid(shape, tile, stack, splits, most if splits > 1 else min(grain.blocks, most))
+
+    pitch = shape.nnz + TOTALS
     if ordered:
-        tile = Tile(max(tile.lanes, WARP), 1, tile.depth)
-        most = _within(MOST_SCRATCH // pitch, 1, BUSY_BLOCKS)
+        tile, most = (
+            Tile(max(tile.lanes, WARP), 1, tile.depth),
+            _within(MOST_SCRATCH // pitch, 1, BUSY_BLOCKS),
+        )
     if planes:
         most = min(most, max(MOST_SCRATCH // (tile.height * planes * shape.classes), BUSY_BLOCKS // 8))
         if tile.height == 1 and shape.classes >= LONG_DENSE_ROW:
             tile = tile._replace(lanes=MOST_THREADS)
-    grid = _grid(shape, tile, stack, most)
+    backward = _grid(shape, tile, stack, splits, most)
     if shape.per_sample or ordered:
-        copies = shape.rows if shape.per_sample else grid.blocks
+        copies = shape.rows if shape.per_sample else backward.blocks
     else:
-        spare = min(shape.rows, ROOM_FOR_COPIES) // pitch if shape.nnz <= FEW_CELLS else 0
+        spare = min(shape.rows, CELLS_IN_COPIES) // pitch if shape.nnz <= FEW_CELLS else 0
         copies = 1 + min(spare, (shape.rows - 1) // ROWS_PER_COPY)
-    return BackwardPlan(grid, _sweep_of(shape, grain), saved(shape), copies, planes)
+
+    labels, scratch = _labels_grid(shape, grain), 0
+    if shape.dense and shape.normalised:
+        scratch = _cover(shape.rows, labels.stack) * labels.stack * (shape.classes + 2 * labels.splits)
+    return Plan(
+        forward,
+        backward,
+        labels,
+        sweep(shape.classes, shape.nnz, shape.widest_row, shape.rows if shape.per_sample else None, grain),
+        saved(shape),
+        copies,
+        planes,
+        forward_scratch=scratch,
+        backward_scratch=scratch + backward.blocks * backward.height * planes * shape.classes,
+    )
 
 
-def sweep(
-    classes: int, nnz: int, widest_row: int, draws: int | None, grain: Grain, threads: int = SWEEP_THREADS
-) -> Sweep:
+def sweep(classes: int, nnz: int, widest_row: int, draws: int | None, grain: Grain) -> Sweep:
     """`draws` is None for a shared theta. The lanes suit the mean row, unless one row is far wider.
 
     A lane has one cell of such a row while there are threads to spare, and then as many as it can hold.
     """
-    spare = BUSY_THREADS if threads == SWEEP_THREADS else threads
-    held = _within(
-        _cover(_power_of_two(_cover(nnz, classes)) * classes * (draws or 1), spare), 1, grain.cells
-    )
+    cells = _power_of_two(_cover(nnz, classes)) * classes * (draws or 1)
+    held = _within(_cover(cells, BUSY_THREADS), 1, grain.cells)
     lanes = _power_of_two(max(_cover(nnz, classes * held), widest_row // 64))
     lanes = _within(lanes, 1 if held > 1 else 2, SWEEP_THREADS)
-    height = threads // lanes if draws is None else min(threads // lanes, _power_of_two(classes))
-    stack = threads // (lanes * height)
+    height = SWEEP_THREADS // lanes if draws is None else min(SWEEP_THREADS // lanes, _power_of_two(classes))
+    stack = SWEEP_THREADS // (lanes * height)
     blocks = _cover(draws or 1, stack)
     return Sweep(lanes, height, stack, blocks, _within(MOST_PARTS // blocks, 1, _cover(classes, height)))
-
-
-def update(classes: int, nnz: int, widest_row: int, grain: Grain) -> Sweep:
-    if nnz <= FEW_CELLS:
-        return sweep(classes, nnz, widest_row, None, grain, UPDATE_THREADS)._replace(parts=1)
-    return sweep(classes, nnz, widest_row, None, grain)
 
 
 def dense_tile(rows: int, classes: int, stack: int) -> Tile:
@@ -192,20 +199,25 @@ def dense_tile(rows: int, classes: int, stack: int) -> Tile:
     return Tile(lanes, _cover(LEAST_THREADS, lanes), 4 if classes > LABELS_PER_LANE else 1)
 
 
-def _tile_and_stack(shape: Shape, tile: Tile, grain: Grain) -> tuple[Tile, int]:
-    stack = grain.rows if shape.dense and not shape.per_sample else 1
-    return dense_tile(shape.rows, shape.classes, stack) if shape.dense else tile, stack
+def _labels_grid(shape: Shape, grain: Grain) -> Grid:
+    """A lane takes a few labels, or just one where the rows are too few to fill the GPU otherwise."""
+    stacks = _cover(shape.rows, grain.rows)
+    each = _within(stacks * shape.classes // BUSY_THREADS, 1, LABEL_STRETCH // LABEL_LANES)
+    lanes = _within(_power_of_two(_cover(shape.classes, each)), 4, LABEL_LANES)
+    splits = _within(_cover(shape.classes, lanes * each), 1, MOST_PARTS) if lanes == LABEL_LANES else 1
+    return _grid(
+        shape, Tile(lanes, LABEL_LANES // lanes, 1), grain.rows, splits, min(grain.blocks, MOST_BLOCKS)
+    )
 
 
-def _sweep_of(shape: Shape, grain: Grain) -> Sweep:
-    return sweep(shape.classes, shape.nnz, shape.widest_row, shape.rows if shape.per_sample else None, grain)
+def _most_splits(classes: int) -> int:
+    return torch.sym_min(2 * (classes // LEAST_STRETCH), MOST_SPLITS)
 
 
-def _grid(shape: Shape, tile: Tile, stack: int, most_blocks: int) -> Grid:
-    blocks, splits = min(_cover(shape.rows, tile.height * stack), most_blocks), 1
-    if tile.height == 1 and not shape.dense:
-        splits = _within(min(BUSY_BLOCKS // shape.rows, shape.classes // LEAST_STRETCH), 1, MOST_SPLITS)
-    return Grid(*tile, blocks, splits, _cover(shape.classes, splits), stack)
+def _grid(shape: Shape, tile: Tile, stack: int, splits: int, most_blocks: int) -> Grid:
+    blocks = min(_cover(shape.rows, tile.height * stack), most_blocks)
+    stretch = _cover(shape.classes, splits * STRETCH_MULTIPLE) * STRETCH_MULTIPLE
+    return Grid(*tile, blocks, _cover(shape.classes, stretch), stretch, stack)
 
 
 def _cover(size: int, step: int) -> int:

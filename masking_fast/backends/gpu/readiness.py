@@ -1,19 +1,21 @@
 """Loads a GPU back end when it is first wanted, and finds out whether it can serve on a device.
 
-Each is a module with the methods of `kernels.Kernels` and `is_emulated()`, true where they run on the CPU.
+Each is a module with the methods of `kernels.Kernels`, the `LEAST_CAPABILITY` of a GPU that it runs on, and
+`is_emulated()`, which is true where its kernels run on the CPU.
 """
 
 import threading
 import warnings
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from masking_fast._base.torch_private import constant_when_compiled
 from masking_fast.backends.gpu import self_check, table
-from masking_fast.backends.gpu.passes import Passes, card_of
+from masking_fast.backends.gpu.passes import Passes, architecture
 
 # What each needs, and how to get it.
 NEEDS = {
@@ -26,6 +28,7 @@ NEEDS = {
 
 _CPU = torch.device("cpu")
 _verdicts: dict[tuple[str, torch.device], str | None] = {}
+_tiled_verdicts: dict[torch.device, bool] = {}
 _checking = threading.Lock()
 
 
@@ -39,8 +42,9 @@ def load(name: str) -> Passes:
     return Passes(name, module, table.read())
 
 
+@constant_when_compiled
 def obstacle(name: str, device: torch.device | None) -> str | None:
-    """Why a back end cannot serve on `device`, or by default on the current card."""
+    """Why a back end cannot serve on `device`, or by default on the current GPU."""
     if device is None:
         if (reason := obstacle(name, _CPU)) != _elsewhere(_CPU):
             return reason
@@ -53,30 +57,51 @@ def obstacle(name: str, device: torch.device | None) -> str | None:
         if (name, device) not in _verdicts:
             reason = _declined(name, device)
             if reason is None:
-                if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                    return None  # the check waits for the card, so it is left to the next call
-                if reason := self_check.failure(load(name), device):
+                if _capturing(device):
+                    return None  # the check waits for the GPU, so it is left to the next call
+                if reason := self_check.failure(partial(self_check.losses, load(name), device), device):
                     warnings.warn(f"masking-fast will not use its {name} back end: {reason}", stacklevel=2)
             _verdicts[name, device] = reason
         return _verdicts[name, device]
 
 
+@constant_when_compiled
 def preferences(device: torch.device, itemsize: int) -> tuple[tuple[int, str], ...]:
     """The longest row that each entry of the table takes, and its back end."""
-    return _preferences(card_of(device), itemsize)
+    return _preferences(architecture(device), itemsize)
 
 
+@constant_when_compiled
 def widest_tiled(device: torch.device, itemsize: int) -> int:
     """The widest head for which four products in tiles beat three in chunks.
 
-    In float32 each takes three passes of the tensor cores, which only some cards have the speed for.
+    In float32 each takes three passes of the tensor cores, which only some GPUs have the speed for.
     """
-    return 256 if itemsize == 2 else 64 if itemsize == 4 and card_of(device) == "sm_90" else 0
+    return 256 if itemsize == 2 else 64 if itemsize == 4 and architecture(device) == "sm_90" else 0
+
+
+@constant_when_compiled
+def tiled_head_works(device: torch.device) -> bool:
+    """Whether Triton can serve on `device`, and its tiled head passes a self-check of its own."""
+    if device not in _tiled_verdicts:
+        if obstacle("triton", device) is not None:
+            return False
+        if _capturing(device):
+            return True
+        tiled = import_module("masking_fast.backends.triton.tiled")
+        if reason := self_check.failure(partial(self_check.tiled_head, tiled, device), device):
+            warnings.warn(f"masking-fast will not use its tiled head: {reason}", stacklevel=2)
+        _tiled_verdicts[device] = reason is None
+    return _tiled_verdicts[device]
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @cache
-def _preferences(card: str, itemsize: int) -> tuple[tuple[int, str], ...]:
-    return tuple((entry.classes, entry.backend) for entry in table.entries(table.read(), card, itemsize))
+def _preferences(gpu: str, itemsize: int) -> tuple[tuple[int, str], ...]:
+    return tuple((entry.classes, entry.backend) for entry in table.entries(table.read(), gpu, itemsize))
 
 
 def _declined(name: str, device: torch.device) -> str | None:
@@ -88,16 +113,12 @@ def _declined(name: str, device: torch.device) -> str | None:
         return f"its kernels did not load: {error}"
     if device.type != ("cpu" if module.is_emulated() else "cuda"):
         return _elsewhere(device)
-    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
-        return f"it needs an NVIDIA card of compute capability 8.0, not {torch.cuda.get_device_name(device)}"
+    major, minor = least = module.LEAST_CAPABILITY
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < least):
+        found = torch.cuda.get_device_name(device)
+        return f"it needs an NVIDIA GPU of compute capability {major}.{minor}, not {found}"
     return None
 
 
 def _elsewhere(device: torch.device) -> str:
     return f"the input is on {device}"
-
-
-# torch.compile runs these and keeps their answers. This is torch.compiler.assume_constant_result,
-# which would import the compiler into every program.
-for _function in (obstacle, preferences, widest_tiled):
-    _function._dynamo_marked_constant = True  # type: ignore[union-attr]

@@ -1,60 +1,169 @@
-"""Holds a back end to the reference on a small input, before it first serves on a device."""
+"""Holds every kernel of a back end to the reference on a small input, before it first serves on a device."""
 
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from masking_fast.backends import replay, rule
-from masking_fast.backends.gpu.passes import Passes
-from masking_fast.backends.jobs import REDUCTIONS, Elbo
+from masking_fast.backends import reference, replay, rule
+from masking_fast.backends.jobs import (
+    MEAN,
+    NAMES,
+    Elbo,
+    Head,
+    Job,
+    LossOptions,
+    Product,
+    Sigmoid,
+    Structure,
+    Votes,
+    inputs_of,
+)
 from masking_fast.mask import Mask
 
-_ROWS, _CLASSES = 21, 37  # more than one block, and rows that start at every alignment
+_ROWS, _CLASSES = 24, 37  # more than one block, and rows that start at every alignment
+_SPLIT_CLASSES = 20_001
+_CPU = torch.device("cpu")
+
+Results = dict[str, Tensor]
 
 
-def failure(passes: Passes, device: torch.device) -> str | None:
-    """What went wrong, if anything."""
+def failure(check: Callable[[], None], device: torch.device) -> str | None:
+    """Runs one of the checks below, and says what went wrong, if anything."""
+
+    def run() -> None:
+        sync_mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+        try:
+            if sync_mode:
+                torch.cuda.set_sync_debug_mode(0)
+            with torch.no_grad():
+                check()
+        finally:
+            if sync_mode:
+                torch.cuda.set_sync_debug_mode(sync_mode)
+
     # A new thread is in none of the caller's modes: autocast, inference, tracing or saved-tensor hooks.
     with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(_compare, passes, device).exception()
+        error = thread.submit(run).exception()
     return None if error is None else f"it failed its self-check on {device}: {error}"
 
 
-def _compare(passes: Passes, device: torch.device) -> None:
-    sync_mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
-    try:
-        if sync_mode:
-            torch.cuda.set_sync_debug_mode(0)
-        actual = {name: result.cpu() for name, result in _results(passes, device).items()}
-    finally:
-        if sync_mode:
-            torch.cuda.set_sync_debug_mode(sync_mode)
-    for name, expected in _results(replay, torch.device("cpu")).items():
-        if not torch.allclose(actual[name], expected, rtol=1e-3, atol=1e-5):
-            raise ArithmeticError(f"{name} differs from the reference")
+def losses(backend: Any, device: torch.device) -> None:
+    for (name, job, wanted), (_, on_cpu, _) in zip(_jobs(device), _jobs(_CPU), strict=True):
+        _compare(name, _run(backend, job, wanted), _expected(on_cpu, wanted), 1e-3)
+    matrices = _waves(device, 2, _CLASSES, _ROWS)
+    backend.transpose(matrices, turned := replay.empty_like(matrices.mT))
+    _compare("transpose", {"result": turned}, {"result": matrices.mT.cpu()}, 0)
 
 
-def _results(backend: Any, device: torch.device) -> dict[str, Tensor]:
-    mask = Mask.tridiagonal(_CLASSES) | Mask.column(_CLASSES, [3])
-    layout = mask.layout(device)
-    state = rule.State._make(buffer.to(device) for buffer in rule.start(mask.layout(), None, None, True))
-    steps = torch.arange(_ROWS * _CLASSES, device=device)  # no random state is drawn on
-    logits, theta = 4 * steps.float().sin().view(_ROWS, _CLASSES), steps[: layout.nnz].float().cos()
-    inputs = logits, steps[:_ROWS] * 3 % _CLASSES, theta, state.leak.clone(), None
-    hard = Elbo(*inputs, layout, None, 0.2, 0.1, 0.1, 6, 0.0, REDUCTIONS["sum"], 1.0, None)
-    calls = {"hard": hard, "smoothed": hard._replace(smoothing=0.1), "learning": hard._replace(learner=steps)}
+def tiled_head(tiled: Any, device: torch.device) -> None:
+    """It has its own check, as it is slow to compile and few programs need it."""
+    wanted, jobs = ("features", "head_weight", "head_bias"), []
+    for where in (device, _CPU):
+        loss = _learning(Mask.tridiagonal(_CLASSES), _ROWS, where)
+        shapes = (_ROWS, 16), (_CLASSES, 16), (_CLASSES,)
+        # Quarters up to 1, so that each logit is exact in float16.
+        features, weight, bias = ((_waves(where, *shape).round() / 4).half() for shape in shapes)
+        jobs.append(
+            Head(
+                features,
+                weight,
+                bias,
+                loss.target,
+                loss.theta,
+                loss.leak,
+                None,
+                loss.options,
+                " ".join(wanted),
+            )
+        )
+    _compare("tiled head", _run(tiled, jobs[0], wanted), _expected(jobs[1], wanted), 2e-2)
 
-    results: dict[str, Tensor] = {}
-    for name, call in calls.items():
-        loss, saved = backend.elbo_forward(call)
-        wanted = True, False, call.learner is None, False, False
-        with torch.no_grad():
-            gradients = backend.elbo_backward(call, saved, torch.ones_like(loss), wanted)
-        results |= {f"the {name} loss": loss, f"the {name} loss's gradient in the logits": gradients[0]}
-        if call.learner is None:
-            results[f"the {name} loss's gradient in theta"] = gradients[2]
-        else:
-            backend.update(state, layout, gradients[-1])
-    return results | {"the learned transition": state.odds, "the learned leak": state.leak}
+
+def _jobs(device: torch.device) -> Iterator[tuple[str, Job, tuple[str, ...]]]:
+    narrow, logits, both = Mask.tridiagonal(_CLASSES), ("logits",), ("logits", "theta")
+    learning = _learning(narrow | Mask.column(_CLASSES, [3]), _ROWS, device)
+    smoothed = learning._replace(options=learning.options._replace(smoothing=0.1))
+    one_hot = (learning.target[:, None] == torch.arange(_CLASSES, device=device)).float()
+    pixels = learning.logits.view(2, -1, _CLASSES).mT.contiguous()
+    yield "loss", _learning(narrow, _ROWS, device), logits
+    yield "loss with a column", learning, logits
+    yield "loss of split rows", _learning(Mask.tridiagonal(_SPLIT_CLASSES), 2, device), logits
+    yield "loss of pixels", learning._replace(logits=pixels, target=learning.target.view(2, -1)), logits
+    yield "mixed loss", learning._replace(target=one_hot.lerp(one_hot.roll(1, 0), 0.25)), logits
+    yield "smoothed loss", smoothed, logits
+    for name, job in {
+        "loss in theta": learning.with_theta(),
+        "smoothed loss in theta": smoothed.with_theta(),
+    }.items():
+        yield (
+            name,
+            job._replace(options=job.options._replace(alpha=0.2, beta=0.1, structure_weight=0.1)),
+            both,
+        )
+    theta, layout = learning.with_theta().theta, learning.options.layout
+    yield "product", Product(learning.logits, theta, learning.leak, layout), both
+    yield "structure", Structure(theta, layout, 0.2, 0.1), ("theta",)
+    yield "sigmoid", Sigmoid(theta, -1.0, 0.5), ("s",)
+
+
+def _learning(mask: Mask, rows: int, device: torch.device) -> Elbo:
+    layout, classes = mask.layout(device), mask.num_classes
+    columns = reference.log_transition(_waves(device, mask.nnz) / 4, layout).exp()[layout.cells().cell]
+    logits = _waves(device, rows, classes) + torch.linspace(0, 4, classes, device=device)
+    target = torch.arange(rows, device=device) * 3 % classes
+    options = LossOptions(layout, ignore_index=6, reduction=MEAN, normalised=True, votes=True)
+    return Elbo(logits, target, columns, columns.new_full((), 0.02), None, options)
+
+
+def _waves(device: torch.device, *shape: int) -> Tensor:
+    """Varied numbers, with no draw on the random state."""
+    return (4 * torch.arange(torch.Size(shape).numel(), device=_CPU).sin()).float().view(shape).to(device)
+
+
+def _run(backend: Any, job: Job, wanted: tuple[str, ...]) -> Results:
+    if not isinstance(job, Elbo):
+        result, saved = getattr(backend, f"{NAMES[type(job)]}_forward")(job)
+        gradients = getattr(backend, f"{NAMES[type(job)]}_backward")(
+            job, saved, torch.ones_like(result), wanted
+        )
+        votes = Votes.read(saved, job.voters) if isinstance(job, Head) else None
+        return {"result": result, **gradients, **_evidence(job, votes)}
+    passes, learns = backend.elbo(job), job.options.votes
+    guess = torch.tensor([1.0, 0.0], dtype=torch.float32, device=job.logits.device) if learns else None
+    evidence = job.logits.new_zeros(rule.evidence_size(job.options.layout)) if learns else None
+    loss, saved, grad_logits = passes.forward(job.logits, job.target, guess)
+    one = torch.ones_like(loss)
+    gradients = passes.backward(job.logits, job.target, saved, one, wanted, grad_logits, guess, evidence)
+    return {"result": loss, **gradients, **({} if evidence is None else {"evidence": evidence})}
+
+
+def _expected(job: Any, wanted: tuple[str, ...]) -> Results:
+    job = job._replace(
+        **{name: x.float() for name, x in inputs_of(job).items() if name in wanted and x is not None}
+    )
+    result, loss = getattr(reference, NAMES[type(job)])(job), job.unfused() if isinstance(job, Head) else job
+    votes = reference.votes(loss) if isinstance(loss, Elbo) and loss.options.votes else None
+    return {
+        "result": result,
+        **replay.backward(job, torch.ones_like(result), wanted),
+        **_evidence(job, votes),
+    }
+
+
+def _evidence(job: Any, votes: Votes | None) -> Results:
+    if votes is None:
+        return {}
+    evidence = votes.weight.new_zeros(rule.evidence_size(job.options.layout))
+    rule.count(votes, job.options.layout, evidence)
+    return {"evidence": evidence}
+
+
+def _compare(name: str, actual: Results, expected: Results, tolerance: float) -> None:
+    for part, right in expected.items():
+        found = actual[part].cpu().float()
+        if not torch.allclose(found, right, rtol=tolerance, atol=tolerance / 10 * float(right.abs().max())):
+            what = part if part in ("result", "evidence") else f"gradient in {part}"
+            raise ArithmeticError(f"the {what} of its {name} differs from the reference")

@@ -1,4 +1,4 @@
-"""Which GPU back end serves each size of row, and with which tiles. The entries are in table.csv."""
+"""Which GPU back end serves each size of row, and with which tile. The entries are in table.csv."""
 
 import csv
 from collections.abc import Iterable
@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 PATH = Path(__file__).with_name("table.csv")
-ANY_CARD = "any"
+ANY_GPU = "any"
 
 
 class Tile(NamedTuple):
     """A block of `height` rows with `lanes` threads on each, which load `depth` 16-byte vectors at a time.
 
-    All three are powers of two. A block has 32 to 512 threads, and `depth` is at most 4.
+    All three are powers of two. A block has 32 to 512 threads, and `depth` is at most 8.
     """
 
     lanes: int
@@ -30,12 +30,11 @@ class Tile(NamedTuple):
 class Entry(NamedTuple):
     """For logits of `bytes` each, in rows of up to `classes`. Of two such entries, the first is preferred."""
 
-    card: str  # a compute capability, such as "sm_90", or ANY_CARD for those with no entries of their own
+    gpu: str  # a compute capability, such as "sm_90", or ANY_GPU for those with no entries of their own
     bytes: int
     classes: int
     backend: str
-    forward: Tile
-    backward: Tile
+    tile: Tile
 
 
 Table = tuple[Entry, ...]
@@ -45,8 +44,8 @@ def read(path: Path = PATH) -> Table:
     with path.open(encoding="utf-8", newline="") as file:
         _, *lines = csv.reader(file)
     return tuple(
-        Entry(card, int(size), int(classes), backend, *map(Tile.parse, tiles))
-        for card, size, classes, backend, *tiles in lines
+        Entry(gpu, int(size), int(classes), backend, Tile.parse(tile))
+        for gpu, size, classes, backend, tile in lines
     )
 
 
@@ -55,12 +54,12 @@ def write(table: Iterable[Entry], path: Path) -> None:
         csv.writer(file, lineterminator="\n").writerows([Entry._fields, *table])
 
 
-def entries(table: Table, card: str, itemsize: int) -> list[Entry]:
+def entries(table: Table, gpu: str, itemsize: int) -> list[Entry]:
     """Those that apply, in order of preference: the first that is long enough for a row serves it."""
-    found = [entry for entry in table if entry.bytes == itemsize and entry.card in (card, ANY_CARD)]
-    return sorted(found, key=lambda entry: (entry.card == ANY_CARD, entry.classes))
+    found = [entry for entry in table if entry.bytes == itemsize and entry.gpu in (gpu, ANY_GPU)]
+    return sorted(found, key=lambda entry: (entry.gpu == ANY_GPU, entry.classes))
 
 
-def find(table: Table, card: str, itemsize: int, classes: int, backend: str) -> Entry:
-    fitting = (entry for entry in entries(table, card, itemsize) if classes <= entry.classes)
+def find(table: Table, gpu: str, itemsize: int, classes: int, backend: str) -> Entry:
+    fitting = (entry for entry in entries(table, gpu, itemsize) if classes <= entry.classes)
     return next(entry for entry in fitting if entry.backend == backend)

@@ -5,15 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from masking_fast.backends import rule
-from masking_fast.backends.gpu.kernels import Backward, Forward, Stage
 from masking_fast.backends.gpu.plans import WARP, Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
-from masking_fast.backends.triton import dense, hard, language, learning, support
+from masking_fast.backends.triton import dense, hard, language, support
 from masking_fast.backends.triton.sigmoid import tempered_sigmoid
 from masking_fast.backends.triton.transpose import transpose_tiles
-from masking_fast.sparse.layout import Layout
 
-GRAIN = Grain(rows=1, cells=1, blocks=8192)
+Backward = Forward = Stage = Any
+GRAIN = Grain(rows=1, cells=1, blocks=8192, holds_rows=False)
+LEAST_CAPABILITY = 8, 0
 _SIGMOID_BLOCK = 2048
 _FORWARD_REGISTERS, _DENSE_REGISTERS = 96, 128  # given no limit, ptxas spills a few to fit one more block
 _ASSERTS = {"debug": True, "sanitize_overflow": False}  # Triton drops asserts unless it is debugging
@@ -91,24 +91,6 @@ def sigmoid(call: Sigmoid, grad_output: Tensor | None, out: Tensor) -> None:
     size = out.numel()
     tempered_sigmoid[-(-size // _SIGMOID_BLOCK), 1](
         call.s, grad_output, out, size, call.alpha, call.beta, _SIGMOID_BLOCK, **language.options(8)
-    )
-
-
-def update(
-    state: rule.State, layout: Layout, evidence: Tensor, sweep: Sweep, scratch: Tensor, stages: Stage
-) -> None:
-    learning.update[sweep.parts, 1](
-        *state,
-        evidence,
-        layout.packed,
-        scratch,
-        layout.classes,
-        layout.nnz,
-        COUNT=Stage.COUNT in stages,
-        MIX=Stage.MIX in stages,
-        LANES=sweep.lanes,
-        HEIGHT=sweep.height,
-        **language.options(sweep.lanes * sweep.height // WARP),
     )
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from masking_fast.backends import jobs
 from masking_fast.backends import triton as kernels
-from masking_fast.backends.gpu.passes import Passes, card_of
-from masking_fast.backends.gpu.table import ANY_CARD, Entry, Tile
+from masking_fast.backends.gpu.passes import Passes, architecture
+from masking_fast.backends.gpu.table import ANY_GPU, Entry, Tile
 from masking_fast.backends.jobs import Gradients, Head
 from masking_fast.backends.triton import hard, tiled_kernels
 from masking_fast.backends.triton.language import options
@@ -44,8 +44,8 @@ TILINGS = {
     ("sm_90", 2, 128): (Tiling(128, 64, 4, 3), Tiling(64, 128, 4, 2)),
     ("sm_90", 2, 256): (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
     ("sm_90", 4, 64): (Tiling(128, 64, 8, 2), Tiling(128, 64, 8, 2)),
-    (ANY_CARD, 2, 128): (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
-    (ANY_CARD, 2, 256): (Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
+    (ANY_GPU, 2, 128): (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
+    (ANY_GPU, 2, 256): (Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
 }
 
 _SOURCES_AT, _TILE = hard.SOURCES_AT.value, Tile(8, 16, 1)
@@ -55,7 +55,7 @@ _ON_TABLES: Any = SimpleNamespace(
     hard_backward=partial(kernels.hard_backward, tabled=True),
     theta_gradient=kernels.theta_gradient,
 )
-_LOSS = Passes("triton", _ON_TABLES, (Entry(ANY_CARD, 4, MAX_CELLS, "triton", _TILE, _TILE),))
+_LOSS = Passes("triton", _ON_TABLES, (Entry(ANY_GPU, 4, MAX_CELLS, "triton", _TILE, _TILE),))
 
 
 def saved_size(call: Head) -> int:
@@ -138,7 +138,7 @@ def _sizes(call: Head) -> list[int]:
 
 def _tilings(call: Head) -> tuple[Tiling, Tiling]:
     features = call.features
-    cards = card_of(features.device), ANY_CARD
+    cards = architecture(features.device), ANY_GPU
     return next(
         tilings
         for (card, itemsize, widest), tilings in TILINGS.items()

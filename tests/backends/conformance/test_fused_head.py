@@ -12,7 +12,8 @@ from kit.problems import LOSS_FEATURES, in_float64
 from kit.training import assert_learned_the_same
 
 import masking_fast as mf
-from masking_fast.backends.linear_loss import is_tiled
+from masking_fast.backends import linear_loss
+from masking_fast.backends.jobs import LossOptions
 
 MASK = mf.Mask.tridiagonal(13)
 
@@ -89,10 +90,11 @@ def test_so_do_those_of_rows_whose_sources_share_the_probability(draw, dtype):
         (mf.Mask.block(9000, 5), 272, False),
     ],
 )
-def test_a_head_is_tiled_only_where_that_keeps_little_for_each_row(mask, width, tiled):
-    call = SimpleNamespace(features=torch.empty(1, width).half(), target=torch.empty(1), smoothing=0)
-    call.layout = mask.layout()
-    assert is_tiled(call) == tiled
+def test_a_head_is_tiled_only_where_that_keeps_little_for_each_row(monkeypatch, mask, width, tiled):
+    monkeypatch.setattr(linear_loss, "tiled_head_works", lambda device: True)
+    features, options = torch.empty(1, width).half(), LossOptions(mask.layout())
+    job = SimpleNamespace(features=features, target=torch.tensor([0]), options=options)
+    assert linear_loss.is_tiled(job) == tiled
 
 
 def test_a_sixteen_bit_head_compiles(draw):

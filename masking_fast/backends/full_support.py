@@ -1,0 +1,102 @@
+"""A loss module's soft or smoothed targets where every cell is stored: two matrix products, by torch.
+
+With T the transition and its leak, p the softmax, and c the weights of a row's labels:
+
+    P = p T,   loss = -sum c ln P,   d loss / d z = p (sum c - (c / P) Tᵀ)
+
+The back end's kernel for hard targets checks the labels, and takes the votes.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from masking_fast.backends import reference
+from masking_fast.backends.jobs import MEAN, Elbo, ElboPasses, Gradients, Votes, Wanted, check_saved, is_dense
+
+LEAST_CLASSES_ON_CPU, LEAST_CLASSES_ON_GPU = 48, 128  # with fewer, the sparse kernels are quicker
+
+
+def passes(kernels: Any, job: Elbo) -> ElboPasses:
+    """These where they suit the job, and otherwise the back end's own."""
+    return _Products(kernels, job) if _suits(job) else kernels.elbo(job)
+
+
+def saved_size(kernels: Any, job: Elbo) -> int:
+    if not _suits(job):
+        return kernels.saved_size(job)
+    return kernels.saved_size(_hard(job)) + job.logits.numel() + 1
+
+
+def _suits(job: Elbo) -> bool:
+    layout, least = job.options.layout, LEAST_CLASSES_ON_CPU if job.logits.is_cpu else LEAST_CLASSES_ON_GPU
+    if not (job.options.normalised and is_dense(job)) or job.logits.dtype == torch.float64:
+        return False
+    return layout.classes >= least and layout.nnz == layout.classes**2
+
+
+def _hard(job: Elbo) -> Elbo:
+    labels = job.target.new_empty(job.rows, dtype=torch.int64)
+    return job._replace(target=labels, options=job.options._replace(smoothing=0.0))
+
+
+class _Products:
+    """`saved` holds the hard kernel's, then c / P, then the denominator."""
+
+    def __init__(self, kernels: Any, job: Elbo) -> None:
+        self.hard, self.empty_like = kernels.elbo(_hard(job)), kernels.empty_like
+        self.sizes = [kernels.saved_size(_hard(job)), job.logits.numel(), 1]
+        self.voters, self.voter_stride = job.voters, job.voter_stride
+        self.options, self.leak, self.weight = job.options, job.leak, job.weight
+        self.columns = job.theta  # [label, true class], laid flat
+
+    def forward(
+        self, logits: Tensor, target: Tensor, guess: Tensor | None = None, buffer: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        options, classes, soft = self.options, logits.shape[1], target.is_floating_point()
+        labels, share = reference.heaviest_labels(target) if soft else (target, None)
+        _, of_hard, _ = self.hard.forward(logits, labels)
+        if share is not None:
+            weight = Votes.read(of_hard, self.voters).weight
+            weight *= share[:: self.voter_stride][: self.voters]
+
+        saved = of_hard.new_empty(sum(self.sizes))
+        own, ratios, denominator = saved.split(self.sizes)
+        own.copy_(of_hard)
+        live, label = reference.live_labels(target, options.ignore_index)
+        weights = reference.label_weights(
+            target, label, options.smoothing, self.weight, ratios.view_as(logits)
+        )
+        with torch.autocast(logits.device.type, enabled=False):
+            emitted = logits.softmax(1, torch.float32) @ self.columns.view(classes, classes).T
+        likelihood = emitted.lerp_(emitted.new_full((), 1 / classes), self.leak)
+        torch.div(weights, likelihood, out=ratios.view_as(logits))
+        losses = -options.sign * likelihood.log_().mul_(weights).sum(1).where(live, 0)
+        denominator[:] = reference.masses(live, label, self.weight).sum() if options.reduction == MEAN else 1
+        return losses.sum() / denominator[0] if options.reduction else losses, saved, buffer
+
+    def backward(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        saved: Tensor,
+        grad_output: Tensor,
+        wanted: Wanted,
+        grad_logits: Tensor | None = None,
+        guess: Tensor | None = None,
+        evidence: Tensor | None = None,
+    ) -> Gradients:
+        check_saved(saved, sum(self.sizes))
+        of_hard, ratios, denominator = saved.split(self.sizes)
+        if evidence is not None:  # With no gradient wanted, it reads no label.
+            self.hard.backward(logits, target, of_hard, grad_output, (), evidence=evidence)
+        classes, live = logits.shape[1], reference.live_labels(target, self.options.ignore_index)[0]
+        with torch.autocast(logits.device.type, enabled=False):
+            softmax = logits.softmax(1, torch.float32)
+            # The leak adds the same to each class's sum, which the softmax's derivative takes out again.
+            pulled = (ratios.view_as(logits) @ self.columns.view(classes, classes)).mul_(softmax)
+        gradient = softmax.mul_(pulled.sum(1, keepdim=True)).sub_(pulled)
+        scale = grad_output * self.options.sign * (1 - self.leak) / denominator  # type: ignore[operator]
+        out = self.empty_like(logits) if grad_logits is None else grad_logits
+        return {"logits": torch.mul(gradient, scale[:, None], out=out).masked_fill_(~live[:, None], 0)}

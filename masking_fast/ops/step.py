@@ -1,0 +1,82 @@
+"""The usual eager loss, in which only the logits take a gradient: one call of the kernels each way.
+
+A `Step` holds all that was checked and planned, so a loss module keeps it for the next batch of that shape.
+With a sum or a mean, the forward pass also writes the gradient, for the `grad_output` of the step before.
+"""
+
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from masking_fast._base.torch_private import in_memory, lasting
+from masking_fast.backends import KERNELS, full_support
+from masking_fast.backends.jobs import Elbo
+from masking_fast.ops.autograd import run_backward
+from masking_fast.ops.learners import Learner
+
+LOGITS = ("logits",)
+_guesses: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def guess_for(job: Elbo) -> Tensor | None:
+    """One for each mask and device, since a factor such as a loss scaler's outlasts a batch's shape."""
+    if not job.options.reduction:
+        return None
+    index = job.options.layout.packed
+    if (guess := _guesses.get(index)) is None:
+        with lasting():
+            guess = _guesses[index] = torch.arange(1, -1, -1, dtype=torch.float32, device=index.device)
+    return guess
+
+
+class Step:
+    """`apply(logits, target, step)` runs it on any batch with the shapes, dtypes and strides of its job's."""
+
+    __slots__ = ("backend", "guess", "job", "learner", "passes", "theta_address", "watched")
+
+    def __init__(self, job: Elbo, backend: str, learner: Learner | None) -> None:
+        self.passes, self.backend = full_support.passes(KERNELS[backend], job), backend
+        self.job = job._replace(logits=None, target=None)  # type: ignore[arg-type]
+        self.guess = guess_for(job) if job.logits.requires_grad and torch.is_grad_enabled() else None
+        self.learner = None if learner is None else ref(learner)
+        self.theta_address = job.theta.data_ptr()
+        # Saved only so that autograd notices if they are changed before the backward pass.
+        watched = [job.weight] if job.options.normalised else [job.weight, job.theta, job.leak]
+        self.watched = [tensor for tensor in watched if tensor is not None]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, step: Step) -> Tensor:
+        loss, saved, grad_logits = step.passes.forward(logits, target, step.guess)
+        ctx.save_for_backward(logits, target, saved, *step.watched)
+        ctx.kept = step, logits.data_ptr(), grad_logits, step.learner
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        logits, target, saved, *_ = ctx.saved_tensors
+        step, address, grad_logits, learner = ctx.kept
+        # With no other reference to the gradient, autograd takes it over and does not copy it. A second
+        # backward pass makes its own, and teaches nothing.
+        ctx.kept = step, address, None, None
+        guess, learner = None if grad_logits is None else step.guess, learner and learner()
+        # A module that has learned since has moved this step's transition to a copy.
+        moved = logits.data_ptr() != address or step.job.theta.data_ptr() != step.theta_address
+        if moved or torch.is_grad_enabled() or not in_memory(grad_output):
+            job = step.job._replace(logits=logits, target=target)
+            found = run_backward(job, step.backend, saved, grad_output, LOGITS, learner, grad_logits, guess)
+        else:
+            evidence = None if learner is None else learner._evidence(saved.device)
+            found = step.passes.backward(
+                logits, target, saved, grad_output, LOGITS, grad_logits, guess, evidence
+            )
+            if learner is not None:
+                learner._learn(evidence)
+        return found["logits"], None, None
+
+
+apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
