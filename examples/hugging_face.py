@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch.utils.data import StackDataset
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
@@ -36,10 +37,14 @@ def tiny_bert():
 def masking_trainer(model, arguments, **options):
     # The Trainer saves, restores and switches the mode of the model alone, so the criterion goes inside it.
     model.criterion = mf.MaskingLoss(mf.Mask.tridiagonal(CLASSES), reduction="sum")
+    causal = model.can_generate() and not model.config.is_encoder_decoder
 
     def loss(outputs, labels, num_items_in_batch):
+        if causal:  # The labels come unshifted, and each position must predict the next token.
+            labels = F.pad(labels[:, 1:], (0, 1), value=-100)
+        total = model.criterion(outputs.logits.flatten(0, -2), labels.flatten())
         # The count is of the labels in the whole step: in all its accumulated batches, on all ranks.
-        return model.criterion(outputs.logits, labels) / num_items_in_batch.clamp(min=1)
+        return total / num_items_in_batch.clamp(min=1)
 
     return Trainer(model, arguments, compute_loss_func=loss, **options)
 

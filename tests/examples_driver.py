@@ -136,6 +136,18 @@ def gradients(learn):
     return found | {"whole": by_hand(len(texts)), "in turn": by_hand(4 * world), "samples": samples}
 
 
+def next_token_losses():
+    """On a causal language model: the recipe's loss with no noise, and the model's own."""
+    from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)).eval()
+    trainer = load("hugging_face")["masking_trainer"](model, TrainingArguments("causal", use_cpu=True))
+    model.criterion = mf.MaskingLoss(mf.Mask.identity(4), learn=False, reduction="sum")
+    words = torch.randint(4, (3, 6))
+    ours = trainer.compute_loss(model, {"input_ids": words, "labels": words}, False, torch.tensor(3 * 5))
+    return ours.item(), model(words, labels=words).loss.item()
+
+
 if __name__ == "__main__":
     gc.disable()  # the imports make millions of objects, and this process is short
     if dist.is_torchelastic_launched():
@@ -146,6 +158,7 @@ if __name__ == "__main__":
         torch.save(found, f"{dist.get_rank()}.pt")
         dist.destroy_process_group()
     else:
+        found["next token"] = next_token_losses()
         torch.save(found | {"scripts": {name: as_script(name) for name in NAMES}}, "0.pt")
     sys.stdout.flush()
     os._exit(0)  # to unload the libraries in good order takes a second or two

@@ -111,6 +111,11 @@ def test_hugging_face_accumulates_the_gradient_of_the_whole_batch(ranks):
         assert error(rank["gradients"]["held"], "whole") < 1e-5
 
 
+def test_hugging_face_trains_a_causal_model_on_the_next_token(alone):
+    ours, its_own = alone[0]["next token"]
+    assert ours == pytest.approx(its_own, rel=1e-5)
+
+
 def test_while_it_learns_each_accumulated_batch_sees_the_transition_that_the_last_one_left(ranks):
     for rank in ranks:
         step = rank["gradients"]["learning"]
