@@ -91,6 +91,19 @@ def test_the_benchmarks_dense_gan_takes_the_same_steps(monkeypatch):
     torch.testing.assert_close(*gradients)
 
 
+def test_the_gan_starts_with_every_flip_of_the_mask_and_keeps_each_class_its_name():
+    """Anchors of neighbouring classes, as they come under tri-diagonal noise, give rows like these."""
+    method = method_for("masking-gan")
+    method.optimizers(100)
+    method.start_from((30 * torch.eye(5)[[0, 0, 2, 4, 4]]).log_softmax(1))
+    start = method.transition().to_dense()
+    assert start[method.task.mask.to_dense().bool()].min() > 0.15
+    assert start.argmax(1).tolist() == [0, 1, 2, 3, 4]
+    method.output.bias.detach()[1] += 5
+    method.after_step(0.5)
+    assert method.transition().to_dense().argmax(1).tolist() == [0, 1, 2, 3, 4]
+
+
 def test_the_critic_learns_to_score_the_mask_above_the_draws():
     method = method_for("masking-gan")
     method.optimizers(100)
@@ -188,14 +201,21 @@ def test_vat_finds_a_worse_direction_than_chance_and_leaves_batch_norm_alone():
     assert loss - F.cross_entropy(logits, labels) > 10 * chance > 0
 
 
-def test_the_mentor_drops_large_losses_after_its_burn_in():
-    method, logits = method_for("mentornet", 2), torch.tensor([[0.0, -9]] * 14 + [[0, 0], [0, 9]])
-    labels, losses = torch.zeros(16, dtype=torch.long), -logits.log_softmax(1)[:, 0]
-    for _ in range(200):
+def test_after_its_burn_in_the_mentor_drops_the_largest_losses_of_each_label():
+    """Label 1 has a high loss in all its samples, and must not be dropped for that."""
+    method, labels = method_for("mentornet", 2), torch.tensor([0] * 30 + [1] * 10)
+    logits = torch.tensor([[0.0, -3]] * 28 + [[0, 9]] * 2 + [[3, 0]] * 9 + [[9, 0]], requires_grad=True)
+    for _ in range(100):
         early = method.loss(lambda pixels: pixels, [logits], labels, 0.1)
-    late = method.loss(lambda pixels: pixels, [logits], labels, 0.5)
-    torch.testing.assert_close(early, losses.mean())
-    torch.testing.assert_close(late, losses[14] * (1 - losses[14]) / 16, atol=1e-3, rtol=0)
+    torch.testing.assert_close(early, F.cross_entropy(logits, labels))
+    late = method.loss(lambda pixels: pixels, [logits], labels, torch.tensor(0.5))
+    assert (torch.autograd.grad(late, logits)[0][:, 0] == 0).nonzero().flatten().tolist() == [28, 29, 39]
+
+
+def test_the_mentor_goes_on_from_the_one_threshold_of_version_0_1():
+    method = method_for("mentornet", 3)
+    method.load_state_dict({"threshold": torch.tensor(1.5)})
+    assert method.threshold.tolist() == [1.5] * 3
 
 
 def test_masking_plus_learns_a_mask_in_its_one_run(tmp_path):

@@ -4,6 +4,7 @@ classifier and generator:  minimise  −ℓ − D(f(s))      in one pass through
 critic, five times a step: minimise  D(f(s)) − D(M)
 """
 
+import math
 from typing import Any
 
 import torch
@@ -21,12 +22,16 @@ CRITIC_STEPS, DRAWS = 5, 128
 TRAVEL = 1.5  # RMSProp's rate times the steps, as in the paper: 1e-5 for 150,000.
 FASTEST = 1e-3
 DECAY = 0.9  # TensorFlow's, for RMSProp.
+SPREAD = 0.5  # The share of each starting row that is spread evenly over its cells in the mask.
+LEAD = 1.15  # A class keeps its own label at least this many times as often as it gets any other.
 
 
 class MaskingGan(Method):
     uses_mask = True
     default_estimate = "anchor"
+    capturable = True
     allowed: Tensor
+    diagonal: Tensor
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -44,12 +49,27 @@ class MaskingGan(Method):
         self.critic_optimizer = optim.RMSprop(self.critic.parameters(), alpha=DECAY)
         allowed = torch.zeros(cells).index_fill(0, locate(mask.layout(), self.support.layout())[0], 1)
         self.register_buffer("allowed", allowed, persistent=False)
+        true, given = self.support.indices()
+        diagonal = (true == given).nonzero()[true, 0]  # For each cell, the diagonal cell of its row.
+        self.register_buffer("diagonal", diagonal, persistent=False)
 
     @torch.no_grad()
     def start_from(self, estimate: Tensor) -> None:
-        """The paper fits the generator to the estimate for 10,000 steps. This is that fit's optimum."""
+        """The paper fits the generator to the estimate for 10,000 steps, where this sets its output layer.
+
+        An anchor is an extreme image, so its row gives some real flips a probability near 0. No gradient
+        would revive those, and the class would merge with a neighbour. So the mask is mixed in.
+        """
+        row_sums = torch.zeros_like(self.allowed).index_add(0, self.diagonal, self.allowed)[self.diagonal]
+        start = estimate[tuple(self.support.indices())].to(self.allowed).exp()
         self.output.weight.zero_()
-        self.output.bias.copy_(estimate[tuple(self.support.indices())])
+        self.output.bias.copy_(start.lerp(self.allowed / row_sums, SPREAD).clamp(min=1e-30).log())
+        self._keep_names(self.output.bias)
+
+    def _keep_names(self, theta: Tensor) -> None:
+        """Lowers each flip that rivals its row's diagonal in `theta`, or two classes could exchange names."""
+        excess = (theta - theta[self.diagonal] + math.log(LEAD)).clamp(min=0)
+        self.output.bias.sub_(excess.index_fill(0, self.diagonal, 0))
 
     def draw(self, count: int) -> Tensor:
         """`[count, nnz]` transition logits."""
@@ -77,7 +97,9 @@ class MaskingGan(Method):
 
     def after_step(self, done: float) -> None:
         with torch.no_grad():
-            judged = torch.cat([self.structure(self.draw(DRAWS)), self.allowed[None]])
+            draws = self.draw(DRAWS)
+            self._keep_names(draws.mean(0))
+            judged = torch.cat([self.structure(draws), self.allowed[None]])
         self.critic.requires_grad_(True)
         for _ in range(CRITIC_STEPS):
             scores = self.critic(judged)  # One pass serves the draws and the mask.
