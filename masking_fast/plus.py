@@ -1,27 +1,37 @@
 """MASKING with a teacher: the model learns each sample's posterior, as an average of itself sees it.
 
-posterior ∝ teacher(other view) · P(label | class) · balance
-target    = sureness · posterior + AGREEMENT · ramp · teacher(other view)
+sharp     ∝ teacher(other view) ^ SHARPNESS / class share ^ RARITY
+posterior ∝ sharp · P(label | class) · balance
+target    ∝ sureness · posterior + AGREEMENT · ramp · sharp
 loss      = (1 − ramp) · MaskingLoss + ramp · cross-entropy(target)
+
+Class y's balance is (expected / assigned) ^ BALANCE: its recent posteriors summed without sharpening, over
+the same with it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from masking_fast._base.modules import keeping_dtype
 from masking_fast._base.scalars import fraction
 from masking_fast.audit.advice import Advice
 from masking_fast.audit.flips import Counts
+from masking_fast.functional import masking_loss
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Classes, Mask
+from masking_fast.ops import checks
 from masking_fast.teacher import Teacher
 from masking_fast.transition import Transition
 
 START, RAMP = 0.25, 0.5  # As shares of the training: when the teacher begins, and how long it takes over for.
-AGREEMENT, BALANCE = 0.7, 2
-MEMORY, MEMORY_PER_CLASS = 5000, 100  # The samples over which the balance is struck.
+SHARPNESS, RARITY, BALANCE, AGREEMENT = 2, 0.35, 2, 0.7
+MEMORY, MEMORY_PER_CLASS = 5000, 100  # The number of recent samples over which class shares are counted.
+LEAST_KEPT = 0.9  # Of those counts in a step, so that a batch of many pixels does not replace them.
 MOST_FULL_CLASSES = 100  # Up to here every flip is stored, so that data can overrule a mask.
 TINY = 1e-30
 
@@ -30,9 +40,10 @@ class MaskingPlus(nn.Module):
     """The loss of `masking-plus`. It holds an averaged copy of the model, and nothing for each sample.
 
     Args:
-        model: what is trained. It takes one batch and gives `[B, C]` logits.
+        model: what is trained. It gives logits, or an output that holds them under the name `logits`.
         mask: the flips that are held possible. With the classes' number or names instead, any flip is.
-        transition, ignore_index, process_group, sync: as in `MaskingLoss`.
+        transition, weight, ignore_index, reduction, label_smoothing, process_group, sync: as in
+            `MaskingLoss`.
     """
 
     totals: Tensor
@@ -43,7 +54,10 @@ class MaskingPlus(nn.Module):
         mask: Mask | Classes,
         *,
         transition: Transition | Any | None = None,
+        weight: Tensor | None = None,
         ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
         process_group: "dist.ProcessGroup | None" = None,
         sync: bool = True,
     ) -> None:
@@ -55,45 +69,54 @@ class MaskingPlus(nn.Module):
             mask,
             transition=transition,
             support=support,
+            weight=weight,
             ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
             process_group=process_group,
             sync=sync,
         )
         self.teacher = Teacher(model)
-        self.register_buffer("totals", torch.zeros(2, count))
+        self.register_buffer("totals", torch.zeros(2, count, dtype=torch.float32))
         self._rehearsed = self._copied = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_rehearsed": False, "_copied": True})
 
-    def forward(
-        self, logits: Tensor, target: Tensor, other_view: Tensor | None = None, progress: float | None = None
-    ) -> Tensor:
-        """The mean loss of the given labels, as `MaskingLoss` gives it, with the gradient of the recipe.
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MaskingPlus":
+        return super()._apply(keeping_dtype(fn), recurse)
 
-        `other_view` is the same samples, augmented anew. `progress` is the share of training that is over.
-        Only training needs them.
+    def forward(
+        self, logits: Tensor, target: Tensor, other_view: Any = None, progress: float | Tensor | None = None
+    ) -> Tensor:
+        """The loss of the given labels, as `MaskingLoss` gives it, with the gradient of the recipe.
+
+        Args:
+            logits, target: as in `MaskingLoss`.
+            other_view: the teacher's input, which is the same samples under a mild augmentation or none.
+                It is the model's one argument, a mapping of its keyword arguments, or a function that
+                takes the teacher and returns its logits. Only training needs it and `progress`.
+            progress: the share of training that is over. As a tensor on the device, it lets one CUDA graph
+                serve the whole run.
         """
         loss = self.criterion(logits, target)
-        if logits.dim() != 2 or target.is_floating_point():
-            raise ValueError("MaskingPlus takes [B, C] logits, and a class number for each row")
         if not (self.training and loss.requires_grad):
             return loss
-        progress = fraction("progress", progress)
-        ramp = min((progress - START) / RAMP, 1)
-        if ramp <= 0:
-            if not self._rehearsed:
-                self._ask_teacher(logits, other_view, None)
+        if not isinstance(progress, Tensor) or progress.is_cpu or progress.dim():
+            checked = fraction("progress", progress)
+            progress = progress if isinstance(progress, Tensor) else checked
+        if not self._rehearsed:
+            self._rehearse(logits, other_view)
+        if isinstance(progress, Tensor):
+            ramp: Any = ((progress - START) / RAMP).clamp(0, 1)
+        elif (ramp := min((progress - START) / RAMP, 1)) <= 0:
             return loss
-        possible = logits != -torch.inf
-        taught = self._ask_teacher(logits, other_view, progress).where(possible, -torch.inf)
-        live = (target != self.criterion.ignore_index)[:, None] & taught.amax(1, keepdim=True).isfinite()
-        taught = taught.where(live, 0)
-        posterior = self._balanced_posterior(taught, target, live)
-        sureness = posterior.amax(1, keepdim=True) * live
-        wanted = sureness * posterior / sureness.sum() + AGREEMENT * ramp * taught.softmax(1) / live.sum()
-        taught_loss = -(wanted.where(live, 0) * logits.float().log_softmax(1).where(possible, 0)).sum()
-        mixed = (1 - ramp) * loss + ramp * taught_loss
+        if self.totals.device != logits.device:
+            self.to(logits.device)
+        taught = _laid_out_as(logits, self.teacher(other_view, progress * (ramp > 0)))
+        rows, taught = (checks.logit_rows(x, self.totals.shape[1]) for x in (logits, taught))
+        taught_loss = self._taught_loss(rows, checks.target_rows(target, logits, logits.device), taught, ramp)
+        mixed = (1 - ramp) * loss + ramp * checks.like_rows(taught_loss, logits)
         return loss.detach() + (mixed - mixed.detach())
 
     def transition(self) -> Transition:
@@ -108,31 +131,76 @@ class MaskingPlus(nn.Module):
         counts = Counts(true, given, self.transition().values.double(), samples)
         return Advice.of(counts, Mask.identity(support.classes or support.num_classes), by_a_model=True).mask
 
-    def _ask_teacher(self, logits: Tensor, other_view: Tensor | None, progress: float | None) -> Tensor:
-        """With no `progress`, only to see that it can answer."""
-        if other_view is None:
-            raise ValueError("other_view must be given in training: the same samples, augmented anew")
+    def _rehearse(self, logits: Tensor, other_view: Any) -> None:
+        """Raises at the first step what would otherwise be raised when the teacher begins."""
         if self._copied and not self.teacher.follows(logits):
             raise ValueError(
                 "this MaskingPlus was copied or pickled apart from its model, so it follows another; "
                 "make a new one for the model, and load its state_dict"
             )
-        if self.totals.device != logits.device:
-            self.to(logits.device)
-        taught = self.teacher.rehearse(other_view) if progress is None else self.teacher(other_view, progress)
-        if taught.shape != logits.shape:
-            raise ValueError(f"other_view gives logits of {list(taught.shape)}, not {list(logits.shape)}")
+        self.to(logits.device)
+        _laid_out_as(logits, self.teacher.rehearse(other_view))
         self._rehearsed, self._copied = True, False
-        return taught
 
-    def _balanced_posterior(self, taught: Tensor, target: Tensor, live: Tensor) -> Tensor:
-        """A model that teaches itself starves its weak classes. So a class is raised if the posteriors of
-        recent samples gave it less than their labels alone did, and lowered if more."""
-        by_label = self.criterion.posterior(torch.zeros_like(taught), target).clamp(min=TINY)
-        joint = taught + by_label.log()
-        seen = (torch.stack([by_label, joint.softmax(1)]) * live).sum(1)
+    def _taught_loss(self, logits: Tensor, target: Tensor, taught: Tensor, ramp: Any) -> Tensor:
+        """Cross-entropy against the teacher's targets, weighted, smoothed and reduced as the criterion is."""
+        criterion, soft, possible = self.criterion, target.is_floating_point(), logits != -torch.inf
+        weight = None if criterion.weight is None else criterion.weight.to(taught)
+        if weight is not None:  # Class weights tilt what a model predicts. Left in, the tilt would compound.
+            taught = taught - weight.where(weight > 0, 1).log()
+        taught = taught.where(possible, -torch.inf)
+        labelled = target.sum(1) > 0 if soft else target != criterion.ignore_index
+        live = (labelled & taught.amax(1).isfinite())[:, None]
+        wanted = self._targets(taught.where(live, 0), target.detach(), live, ramp)
+        if smoothing := criterion.label_smoothing:
+            wanted = wanted.lerp(wanted.mean(1, keepdim=True), smoothing)
+        count = len(target) if soft else live.sum()
+        if weight is not None:
+            wanted = wanted * weight
+            count = count if soft else (weight[target.where(labelled, 0)] * live[:, 0]).sum()
+        log_p = logits.float().where(live, 0).log_softmax(1).where(possible, 0)
+        losses = -(wanted * log_p).sum(1)
+        if criterion.reduction == "none":
+            return losses
+        return losses.sum() if criterion.reduction == "sum" else losses.sum() / (count + TINY)
+
+    def _targets(self, taught: Tensor, target: Tensor, live: Tensor, ramp: Any) -> Tensor:
+        """`[rows, C]`, and zero in the rows that are not live."""
+        # Sharpening favours common classes, and would starve rare ones. Dividing by a power of each
+        # class's recent share offsets that, and the balance corrects what is left.
+        sharp = SHARPNESS * taught - RARITY * self.totals[0].log1p()
+        posterior = self._posterior(sharp, target)
+        seen = (torch.stack([self._posterior(taught, target), posterior]) * live).sum(1) * (ramp > 0)
         self.criterion._sum_over_ranks(seen)
         memory = max(MEMORY, MEMORY_PER_CLASS * taught.shape[1])
-        self.totals.mul_((seen[0].sum() / -memory).exp()).add_(seen)
-        due, got = self.totals.log1p()
-        return (joint + BALANCE * (due - got)).softmax(1)
+        self.totals.mul_((seen[0].sum() / -memory).exp().clamp(min=LEAST_KEPT)).add_(seen)
+        expected, assigned = self.totals + 1
+        posterior = F.normalize(posterior * (expected / assigned) ** BALANCE, p=1, eps=TINY)
+        sureness = posterior.amax(1, keepdim=True) * live
+        sureness = sureness * live.sum() / (sureness.sum() + TINY)
+        return (sureness * posterior + AGREEMENT * ramp * live * sharp.softmax(1)) / (1 + AGREEMENT * ramp)
+
+    def _posterior(self, logits: Tensor, target: Tensor) -> Tensor:
+        """For a soft target, the mixture of its labels' posteriors: the loss's gradient is softmax − that."""
+        if not target.is_floating_point():
+            return self.criterion.posterior(logits, target)
+        theta, leak = self.criterion._read(logits.device)
+        leaf, shares = logits.detach().requires_grad_(), F.normalize(target.float(), p=1)
+        options: dict[str, Any] = {"leak": leak, "structure_weight": 0.0, "reduction": "sum"}
+        loss = masking_loss(leaf, shares, theta, self.criterion.support, **options)
+        return (logits.softmax(1) - torch.autograd.grad(loss, leaf)[0]).clamp(min=0)
+
+
+def _laid_out_as(logits: Tensor, taught: Tensor) -> Tensor:
+    """The teacher's `[B, T, C]`, flattened or transposed if the caller did that to the model's."""
+    if taught.dim() == 3:
+        # Where T equals C, only the strides tell whether the logits were transposed.
+        transposed = logits.shape != taught.shape or logits.stride(1) == 1 != taught.stride(1)
+        moved = taught.flatten(0, 1) if logits.dim() == 2 else taught.mT
+        taught = moved if transposed and moved.shape == logits.shape else taught
+    if taught.shape != logits.shape:
+        raise ValueError(
+            f"other_view gives logits of {list(taught.shape)}, not {list(logits.shape)}; if the model's were "
+            "reshaped, pass a function that does the same, such as lambda model: model(x)[:, 0]"
+        )
+    return taught

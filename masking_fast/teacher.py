@@ -1,10 +1,15 @@
 """A copy of a model whose weights are an average of that model's recent ones."""
 
 import copy
+import inspect
+import sys
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
@@ -12,10 +17,11 @@ FADE = 20  # The average reaches back over about a twentieth of the training so 
 
 
 class Teacher(nn.Module):
-    """It takes no gradient and no dropout.
+    """The averaged model. It takes no gradient and has no dropout.
 
-    Its BatchNorm layers use the batch's statistics when the model's do. So it reads nothing that differs
-    between ranks. Every other buffer is the model's own.
+    Its BatchNorm layers use the batch's statistics when the model's do, so it reads nothing that differs
+    between ranks. Every other buffer is copied from the model. The average of 16-bit weights is kept in
+    float32, where small updates are not rounded away, and is cast back for each forward pass.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -23,23 +29,33 @@ class Teacher(nn.Module):
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be an nn.Module, got {type(model).__name__}")
         model = _unwrapped(model)
-        if any(weight.element_size() < 4 for weight in _weights(model).values()):
-            raise ValueError("16-bit weights cannot hold an average: keep them in float32, and use autocast")
+        _refuse_shards(model)
         self.model = copy.deepcopy(model).requires_grad_(False)
-        self.followed = [model]  # The list hides it from torch.
-        self.progress = 0.0
+        for weight in self.model.parameters():
+            if weight.is_floating_point() and weight.element_size() < 4:
+                weight.data = weight.data.float()
+        self.followed = [model]  # In a list, it is not registered as a submodule.
+        self.progress = _scalar(0.0)  # Not a buffer: the state_dict holds it as extra state.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"progress": _scalar(float(state["progress"]))})
 
     @torch.no_grad()
-    def forward(self, inputs: Tensor, progress: float) -> Tensor:
-        """Catches up with the model, for which the share `progress` of training is over, and gives logits."""
+    def forward(self, inputs: Any, progress: float | Tensor) -> Tensor:
+        """Updates the average, given the share of training that is over, and returns its logits."""
         [model] = self.followed
-        if self.progress == 0:  # By now the model may hold more than its copy, such as this very module.
-            self.model.load_state_dict(model.state_dict(), strict=False)
-        elif progress > self.progress:
-            weights, named = _weights(self.model), _weights(model)
-            share = 1 - (self.progress / progress) ** FADE
-            torch._foreach_lerp_(list(weights.values()), [named[name] for name in weights], share)
-        self.progress, layers = progress, dict(model.named_modules())
+        if isinstance(progress, Tensor):
+            self.progress = self.progress.to(progress.device)
+        # Until progress has left 0, the share is 1 and the teacher is a plain copy.
+        share: Any = (1 - (self.progress / progress).nan_to_num(0) ** FADE).clamp(min=0)
+        share = share.item() if share.is_cpu else share
+        self.progress.fill_(progress)
+        weights, layers = dict(model.named_parameters()), dict(model.named_modules())
+        for name, average in self.model.named_parameters():
+            if average.is_floating_point():
+                average.lerp_(weights[name].to(average.dtype), share)
+            else:
+                average.copy_(weights[name])
         for name, own in self.model.named_modules():
             if own.training != (mode := layers[name].training and isinstance(own, _BatchNorm)):
                 own.training = mode
@@ -48,13 +64,14 @@ class Teacher(nn.Module):
         return self._logits(inputs)
 
     @torch.no_grad()
-    def rehearse(self, inputs: Tensor) -> Tensor:
-        """Logits from the copy as it stands, to find at once what would fail later."""
+    def rehearse(self, inputs: Any) -> Tensor:
+        """Logits from the copy as it stands, so that what would fail later in training fails now."""
+        _refuse_shards(self.followed[0])
         self.model.eval()
         return self._logits(inputs)
 
     def follows(self, logits: Tensor) -> bool:
-        """Whether they were computed from any weight of the followed model."""
+        """Whether `logits` were computed from any weight of the followed model."""
         weights, seen = set(self.followed[0].parameters()), {None}
         pending: list[Any] = [logits.grad_fn]
         while pending:
@@ -65,22 +82,68 @@ class Teacher(nn.Module):
                 pending += [earlier for earlier, _ in node.next_functions]
         return False
 
-    def _logits(self, inputs: Tensor) -> Tensor:
-        if not isinstance(logits := self.model(inputs), Tensor):
+    def _logits(self, inputs: Any) -> Tensor:
+        if inputs is None:
+            raise ValueError("other_view must be given in training: the same samples, for the teacher")
+        if callable(inputs):
+            output = inputs(self._run)
+        elif _are_keywords(inputs, self.model):
+            output = self._run(**inputs)
+        else:
+            output = self._run(inputs)
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+        if not isinstance(logits, Tensor):
             raise ValueError(
-                f"model must give logits, not a {type(logits).__name__}; wrap it in one that does"
+                f"model must give logits, not a {type(output).__name__}; "
+                "pass other_view as a function that picks them out, such as lambda model: model(x)[0]"
             )
         return logits.float()
 
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        """The averaged model's output, computed in the followed model's dtypes."""
+        theirs = _tensors(self.followed[0])
+        cast = {
+            name: own.to(theirs[name].dtype)
+            for name, own in _tensors(self.model).items()
+            if own.dtype != theirs.get(name, own).dtype
+        }
+        return functional_call(self.model, cast, args, kwargs) if cast else self.model(*args, **kwargs)
+
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.progress, dtype=torch.float64, device="cpu")
+        return self.progress.to("cpu", torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.progress = state.item()
+        self.progress.copy_(state)
 
 
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    return {name: weight for name, weight in model.named_parameters() if weight.is_floating_point()}
+def _scalar(value: float) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=torch.float32, device="cpu")
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def _are_keywords(inputs: Any, model: nn.Module) -> bool:
+    """True for a mapping that fits the arguments of `forward`. Any other is the model's single argument."""
+    if not isinstance(inputs, Mapping):
+        return False
+    try:
+        inspect.signature(model.forward).bind(**inputs)
+    except TypeError:
+        return False
+    return True
+
+
+def _refuse_shards(model: nn.Module) -> None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # Importing it is slow, and its users have done so.
+    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    if any(isinstance(layer, kinds) for layer in model.modules()):
+        raise ValueError(
+            "the teacher needs a whole copy of the model, and FSDP has sharded it; "
+            "use DistributedDataParallel, or MaskingLoss, which works under FSDP"
+        )
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -1,14 +1,18 @@
 """MaskingPlus and its teacher, against their definitions and in a user's own loop."""
 
 import copy
+import math
 import pickle
 import re
 import runpy
 import sys
+from collections import UserDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -26,23 +30,139 @@ def problem(classes=5, mask=None):
     return model, criterion, torch.randn(2, 16, 4), torch.randint(classes, (16,))
 
 
+def linear(**options):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 5)
+    return model, mf.MaskingPlus(model, mf.Mask.tridiagonal(5), **options)
+
+
+def gradient(loss, model):
+    return torch.autograd.grad(loss.sum(), model.weight)[0]
+
+
 @pytest.mark.parametrize("classes", [5, 300])
-@pytest.mark.parametrize(("progress", "ramp"), [(0, 0), (0.25, 0), (0.5, 0.5), (1, 1)])
-def test_the_gradient_is_that_of_the_dense_formula(classes, progress, ramp):
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize(("progress", "ramp"), [(plus.START, 0), (plus.START + plus.RAMP / 2, 0.5), (1, 1)])
+def test_the_gradient_is_that_of_the_dense_formula(classes, soft, progress, ramp):
     model, criterion, (first, second), labels = problem(classes)
     logits, taught = model(first), model(second).detach().softmax(1)
-    emits = criterion.transition().to_dense().T[labels]
-    by_label, posterior = (F.normalize(x, 1) for x in (emits, taught * emits))
-    posterior = F.normalize(posterior * ((1 + by_label.sum(0)) / (1 + posterior.sum(0))) ** plus.BALANCE, 1)
-    sureness = posterior.amax(1, keepdim=True)
-    wanted = posterior * sureness / sureness.mean() + plus.AGREEMENT * ramp * taught
-    given = -(logits.softmax(1) * emits).sum(1).log().mean()
+    shares = 0.7 * torch.eye(classes)[labels] + 0.3 * torch.eye(classes)[labels.roll(1) if soft else labels]
+    transition, seen = criterion.transition().to_dense(), torch.arange(classes) % 3 * 100.0
+    criterion.totals += seen
+    sharp = F.normalize(taught**plus.SHARPNESS / (1 + seen) ** plus.RARITY, 1)
+    plain, posterior = (p * ((shares / (p @ transition)) @ transition.T) for p in (taught, sharp))
+    kept = 1 + seen * math.exp(-16 / max(plus.MEMORY, plus.MEMORY_PER_CLASS * classes))
+    posterior = F.normalize(
+        posterior * ((kept + plain.sum(0)) / (kept + posterior.sum(0))) ** plus.BALANCE, 1
+    )
+    sureness, agreement = posterior.amax(1, keepdim=True), plus.AGREEMENT * ramp
+    wanted = (posterior * sureness / sureness.mean() + agreement * sharp) / (1 + agreement)
+    given = -(shares * (logits.softmax(1) @ transition).log()).sum(1).mean()
     expected = (1 - ramp) * given + ramp * F.cross_entropy(logits, wanted)
 
-    loss = criterion(logits, labels, second, progress)
+    before = criterion.transition().values
+    loss = criterion(logits, shares if soft else labels, second, progress)
     torch.testing.assert_close(loss, given)
-    torch.testing.assert_close(*(torch.autograd.grad(x, logits) for x in (loss, expected)))
-    assert criterion.criterion.counts[-1] == 16
+    loss.backward(inputs=[logits, *model.parameters()], retain_graph=True)
+    torch.testing.assert_close(logits.grad.clone(), torch.autograd.grad(expected, logits)[0])
+    assert not torch.equal(criterion.transition().values, before)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("soft", [False, True])
+def test_weights_smoothing_and_reductions_are_those_of_cross_entropy(monkeypatch, reduction, soft):
+    """With no noise the posterior is the label, and with no agreement that is the whole target."""
+    monkeypatch.setattr(plus, "AGREEMENT", 0)
+    options = {"weight": torch.tensor([1, 2, 0, 0.5, 3]), "label_smoothing": 0.1, "reduction": reduction}
+    (model, criterion), inputs, labels = linear(**options), torch.randn(10, 4), torch.arange(10) % 5
+    criterion.criterion = mf.MaskingLoss(mf.Mask.identity(5), learn=False, **options)
+    target = torch.eye(5)[labels] if soft else labels.where(labels != 3, -100)
+    found, expected = (
+        criterion(model(inputs), target, inputs, 1),
+        F.cross_entropy(model(inputs), target, **options),
+    )
+    torch.testing.assert_close((found, gradient(found, model)), (expected, gradient(expected, model)))
+
+
+class Tagger(nn.Module):
+    """Keywords in and a named output out, as in Transformers."""
+
+    def __init__(self, head):
+        super().__init__()
+        self.head = head
+
+    def forward(self, words, attention_mask=None):
+        return SimpleNamespace(logits=self.head(words * attention_mask[..., None]))
+
+
+@pytest.mark.parametrize("length", [3, 5])
+@pytest.mark.parametrize("layout", ["flat", "transposed", "pixels"])
+def test_tokens_and_pixels_are_rows(layout, length):
+    (head, by_rows), inputs, labels = linear(), torch.randn(2, length, 4), torch.randint(5, (2, length))
+    labels[0, -1] = -100
+    rows = inputs.flatten(0, 1)
+    expected = gradient(by_rows(head(rows), labels.flatten(), rows, 0.9), head)
+    model, batch = Tagger(head), UserDict(words=inputs, attention_mask=torch.ones(2, length))
+    criterion, logits = mf.MaskingPlus(model, by_rows.criterion.mask), model(**batch).logits
+
+    def planes(network):
+        return network(**batch).logits.mT[..., None].contiguous()
+
+    arguments = {
+        "flat": (logits.flatten(0, 1), labels.flatten(), batch),
+        "transposed": (logits.mT, labels, batch),
+        "pixels": (planes(model), labels[..., None], planes),
+    }
+    torch.testing.assert_close(gradient(criterion(*arguments[layout], 0.9), head), expected)
+
+
+def test_a_mapping_that_does_not_fit_the_keywords_is_the_models_one_argument():
+    class Whole(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["left"] + batch["right"])
+
+    model, batch = Whole(4, 5), {"left": torch.randn(8, 4), "right": torch.randn(8, 4)}
+    torch.testing.assert_close(Teacher(model)(batch, 0.5), model(batch))
+
+
+def test_progress_as_a_tensor_gives_the_same_steps():
+    found = []
+    for kind in (float, torch.tensor):
+        (model, criterion), inputs, labels = linear(), torch.randn(32, 4), torch.arange(32) % 5
+        for step in range(40):
+            criterion(model(inputs), labels, inputs, kind(step / 40)).backward()
+            model.weight.detach().sub_(model.weight.grad, alpha=0.01)
+        found.append((model.weight, criterion.state_dict()))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("cast", ["before", "model", "both"])
+def test_the_average_of_a_bfloat16_model_is_float32_and_moves(cast):
+    model, criterion, (first, second), labels = problem()
+    model.bfloat16()
+    criterion = mf.MaskingPlus(model, 5) if cast == "before" else criterion
+    criterion = criterion.bfloat16() if cast == "both" else criterion
+    for bias, progress in [(1, 0.5), (2, 0.50001)]:
+        nn.init.constant_(model[0].bias, bias)
+        criterion(model(first.bfloat16()), labels, second.bfloat16(), progress).backward()
+    assert criterion.teacher.model[0].bias[0].item() == pytest.approx(1 + teacher.FADE * 2e-5, abs=1e-5)
+    assert criterion.totals.dtype == torch.float32
+
+
+def test_a_model_that_fsdp_has_sharded_is_refused(tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    (model, criterion), inputs = linear(), torch.randn(5, 4)
+    dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+        with pytest.raises(ValueError, match="FSDP has sharded it"):
+            mf.MaskingPlus(model, 5)
+        with pytest.raises(ValueError, match="FSDP has sharded it"):
+            criterion(model(inputs), torch.arange(5), inputs, 0)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_ignored_rows_take_no_part():
@@ -99,10 +219,9 @@ def test_the_teacher_averages_by_progress_and_leaves_the_model_alone():
     ("call", "message"),
     [
         (lambda loss, z, y, x: loss(z, y, x, 30), "progress"),
-        (lambda loss, z, y, x: loss(z, z.softmax(1), x, 0), "a class number for each row"),
+        (lambda loss, z, y, x: loss(z, y, x, torch.tensor(30)), "progress"),
         (lambda loss, z, y, x: loss(z, y, x[:4], 1), r"other_view gives logits of \[4, 5\]"),
         (lambda *_: mf.MaskingPlus(mf.Mask.full(3), 3), "model must be an nn.Module"),
-        (lambda *_: mf.MaskingPlus(nn.Linear(2, 3).bfloat16(), 3), "use autocast"),
     ],
 )
 def test_bad_input_is_named(call, message):
@@ -182,3 +301,26 @@ def test_a_class_that_is_ruled_out_and_another_ignore_index():
     assert gradient.isfinite().all()
     assert not gradient[:, 4].any()
     assert not gradient[3::4].any()
+
+
+def uneven_points(sizes, seed):
+    true = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    noise = torch.randn(len(true), 8, generator=torch.Generator().manual_seed(seed))
+    return 2.5 * torch.eye(len(sizes), 8)[true] + noise, true
+
+
+@pytest.mark.parametrize("sink", [False, True])
+def test_uneven_classes_keep_their_shares(sink):
+    """A fifth of the labels go to any other class, or like missed tags to the commonest."""
+    (points, true), (new_points, new_true) = (uneven_points([1500, 300, 75], seed) for seed in (0, 1))
+    torch.manual_seed(0)
+    other = torch.zeros_like(true) if sink else (true + torch.randint(1, 3, true.shape)) % 3
+    labels, model = true.where(torch.rand(len(true)) > 0.2, other), nn.Linear(8, 3)
+    criterion, optimizer = mf.MaskingPlus(model, 3), torch.optim.Adam(model.parameters(), 0.03)
+    for step, rows in enumerate(torch.randint(len(true), (200, 128))):
+        optimizer.zero_grad()
+        criterion(model(points[rows]), labels[rows], points[rows], step / 200).backward()
+        optimizer.step()
+    right = (model(new_points).argmax(1) == new_true).double()
+    assert right.mean() > 0.94
+    assert (new_true.bincount(right) / new_true.bincount()).min() > 0.6

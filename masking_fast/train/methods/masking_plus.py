@@ -1,6 +1,7 @@
 """MASKING with a teacher: one run with `MaskingPlus`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +16,7 @@ class MaskingPlus(Method):
     uses_mask = True
     learns_mask_up_to = plus.MOST_FULL_CLASSES
     views = 2
+    capturable = True
 
     def prepare(self, classifier: Classifier) -> None:
         self.plus = plus.MaskingPlus(classifier.model, self.task.mask or self.task.dataset.classes)
@@ -22,7 +24,7 @@ class MaskingPlus(Method):
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.plus.criterion(logits, labels)
 
-    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: float) -> Tensor:
+    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: Any) -> Tensor:
         logits, other_view = classifier(views[0]), classifier.inputs(views[1])
         with classifier.mixed_precision():
             return self.plus(logits, labels, other_view, done)

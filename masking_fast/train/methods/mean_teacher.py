@@ -1,8 +1,9 @@
 """Mean teacher (Tarvainen and Valpola, NeurIPS 2017): agree with an averaged model that sees another crop."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from masking_fast.teacher import Teacher
@@ -15,16 +16,18 @@ RAMP = 0.5  # The share of the run in which that weight grows.
 
 class MeanTeacher(Noisy):
     views = 2
+    capturable = True
 
     def prepare(self, classifier: Classifier) -> None:
         self.teacher = Teacher(classifier.model)
 
-    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: float) -> Tensor:
+    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: Any) -> Tensor:
         logits = classifier(views[0])
         with classifier.mixed_precision():
             taught = self.teacher(classifier.inputs(views[1]), done)
         distance = (logits.softmax(1) - taught.softmax(1)).square().sum(1).mean()
-        return self(logits, labels) + WEIGHT * math.exp(-5 * max(0, 1 - done / RAMP) ** 2) * distance
+        left = torch.as_tensor(1 - done / RAMP).clamp(min=0)
+        return self(logits, labels) + WEIGHT * (-5 * left**2).exp() * distance
 
 
 METHOD = MeanTeacher

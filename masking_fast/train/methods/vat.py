@@ -1,6 +1,7 @@
 """Virtual adversarial training (Miyato et al., TPAMI 2019): hold predictions steady where they move most."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,9 @@ RADIUS, PROBE = 0.01, 0.01
 
 
 class Vat(Noisy):
-    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: float) -> Tensor:
+    capturable = True
+
+    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: Any) -> Tensor:
         inputs, logits = classifier.inputs(views[0]), classifier(views[0])
         belief, length = logits.detach().log_softmax(1), _lengths(inputs).mean()
         # Copies, so that perturbed inputs leave BatchNorm's statistics alone.
