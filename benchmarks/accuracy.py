@@ -1,17 +1,19 @@
-"""The CIFAR tables of docs/accuracy.md: `python -m benchmarks.accuracy CIFAR10 CIFAR100 CIFAR10N`.
+"""The CIFAR table of docs/accuracy.md: `python -m benchmarks.accuracy DATA`, or the card's stage `accuracy`.
 
-Each figure is a `masking-fast train` run. Several share the device, and finished ones are not repeated.
+DATA holds `cifar10` and `cifar100`, as `masking-fast train` reads them, and `cifar10n.csv.gz`, a table with
+the columns path, worst and random1. Each figure is a run with the default recipe. Several share the device,
+each is recorded as it ends, and a recorded one is not repeated.
 """
 
 import csv
 import gzip
-import json
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import os
+import tempfile
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from typing import Annotated, NamedTuple
 
 import torch
@@ -19,70 +21,75 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from benchmarks.card import record
 from benchmarks.table import print_head, print_row
+from benchmarks.trainer.step import random_images
+from masking_fast.data.images import decode
 from masking_fast.data.sources import read_dataset
-from masking_fast.train.folder import MASK, METRICS
 from masking_fast.train.loader import Loader
 from masking_fast.train.reproduce.paper import VARIANTS
 from masking_fast.train.run import train_in
 from masking_fast.train.settings import Settings
 
-# The data, and the noise or the column of CIFAR-10N that its labels have.
+KIND, DATA_VARIABLE = "accuracy", "MASKING_FAST_BENCHMARK_DATA"
+CLEAN = "cifar10", "cifar100"
+# Each case's clean data. The paper's noises are drawn, and the others are columns of CIFAR-10N.
 CASES = {
-    "cifar10-column": ("cifar10", "column", None),
-    "cifar10-tridiagonal": ("cifar10", "tridiagonal", None),
-    "cifar100-block": ("cifar100", "block", None),
-    "cifar10n-worst": ("cifar10", None, "worst"),
-    "cifar10n-random1": ("cifar10", None, "random1"),
+    "column": "cifar10",
+    "tridiagonal": "cifar10",
+    "block": "cifar100",
+    "worst": "cifar10",
+    "random1": "cifar10",
 }
-HUMAN = [case for case, (_, _, column) in CASES.items() if column]
-DRAWN = [case for case in CASES if case not in HUMAN]
-CLEAN = {"cifar10": ("cifar10", None, None), "cifar100": ("cifar100", None, None)}
-PLUS, NO_MASK, LONGER = "masking-plus", "none", 4
-SEEDS = range(3)
-# Clean labels, wrong masks and missing ones.
-DOUBTS = [
-    ("cifar10", NO_MASK),
-    ("cifar100", "block"),
-    ("cifar10n-worst", "tridiagonal"),
-    ("cifar10-tridiagonal", "column"),
-]
-FROM_NOISY = ["f-correction-percentile", "s-adaptation-percentile", "masking-gan"]
-ROWS = ["noisy", "mean-teacher", "vat", "mentornet", *FROM_NOISY, "masking-elbo", "masking", PLUS, "oracle"]
+HUMAN = "worst", "random1"
+SHORT, LONG = 10, 50
+PLUS, CORRECTIONS = "masking-plus", ["f-correction-percentile", "s-adaptation-percentile"]
+BASELINES = ["mentornet", "mean-teacher", "vat"]
+DATASETS = {}  # Filled before the workers are forked.
 
 
 class Run(NamedTuple):
     case: str
     variant: str
+    epochs: int = SHORT
     seed: int = 0
-    longer: int = 1
-    mask: str | None = None
-
-    def folder(self, out):
-        name = self.variant if self.mask is None else f"{self.variant}-mask-{self.mask}"
-        return out / f"epochs-x{self.longer}" / self.case / f"seed-{self.seed}" / name
+    model: str = "wide-cnn"
 
 
 def chains():
-    """The runs of a chain are made in turn, as the later ones read the first's folder. Long ones lead."""
-    for case in CASES:
-        yield [Run(case, name) for name in ["noisy", *["masking"] * (case in HUMAN), *FROM_NOISY]]
-    groups = [
-        [Run(case, PLUS, longer=LONGER) for case in [*CASES, "cifar10"]],
-        [Run(case, "noisy", longer=LONGER) for case in [*CLEAN, *HUMAN]],
-        [Run("cifar10-column", "masking", longer=LONGER)],
-        [Run(case, PLUS, seed) for seed in SEEDS for case in CASES],
-        [Run(case, "vat") for case in CASES],
-        [Run(case, "noisy", seed) for seed in SEEDS for case in CLEAN],
-        [Run(case, PLUS, mask=mask) for case, mask in DOUBTS],
-        [Run(case, "masking") for case in DRAWN],
-        [Run(case, name) for name in ("mean-teacher", "mentornet") for case in CASES],
-        [Run(case, "noisy", seed) for seed in SEEDS[1:] for case in HUMAN],
-        [Run(case, "masking-elbo") for case in CASES],
-        [Run(case, "oracle") for case in DRAWN],
-        [Run(case, name, seed) for name in ("masking", "noisy") for seed in SEEDS[1:] for case in DRAWN],
+    """The most telling come first. A chain's runs are made in turn, as the later ones start from the first."""
+    alone = [
+        *(Run(case, PLUS, LONG) for case in ["worst"]),
+        *(Run(case, name) for name in (PLUS, "masking") for case in reversed(CASES)),
+        *(Run(data, "noisy", epochs) for epochs in (SHORT, LONG) for data in CLEAN),
+        Run("cifar10", "noisy", model="fast-cnn"),
     ]
-    yield from ([run] for group in groups for run in group)
+    yield from ([run] for run in alone)
+    yield from ([Run(case, name) for name in ["noisy", *CORRECTIONS]] for case in CASES)
+    alone = [
+        *(Run(case, PLUS, LONG) for case in CASES if case != "worst"),
+        *(Run(case, name) for name in BASELINES for case in CASES),
+        *(Run("cifar10", "noisy", seed=seed, model="fast-cnn") for seed in (1, 2)),
+    ]
+    yield from ([run] for run in alone)
+
+
+def read_data(data):
+    """Decoded once, for every worker and every set of labels."""
+
+    def decoded(split):
+        return replace(split, images=pool.map(decode, split.images, 500))
+
+    with multiprocessing.get_context("fork").Pool() as pool:
+        for name in CLEAN:
+            dataset = read_dataset(str(data / name))
+            DATASETS[name] = replace(dataset, train=decoded(dataset.train), test=decoded(dataset.test))
+    with gzip.open(data / "cifar10n.csv.gz", "rt") as file:
+        rows = {row["path"]: row for row in csv.DictReader(file)}
+    clean = DATASETS["cifar10"]
+    for column in HUMAN:
+        labels = torch.tensor([clean.classes.index(rows[name][column]) for name in clean.train.names])
+        DATASETS[column] = replace(clean, train=clean.train.relabelled(labels))
 
 
 @cache
@@ -91,82 +98,71 @@ def loader():
     return Loader(Progress(disable=True, console=Console(quiet=True)), workers=0)
 
 
-dataset_of = cache(read_dataset)
+def train(folder, chain):
+    with tempfile.TemporaryDirectory() as scratch:
+        for run in chain:
+            if accuracies(folder, run, seed=run.seed):
+                continue
+            noise = None if run.case in (*CLEAN, *HUMAN) else run.case
+            settings = Settings(noise=noise, model=run.model, epochs=run.epochs, seed=run.seed)
+            settings = VARIANTS[run.variant].settings(settings, Path(scratch, "noisy"))
+            dataset = DATASETS[CASES[run.case] if noise else run.case]
+            metrics = train_in(Path(scratch, run.variant), dataset, settings, loader())
+            kept = {name: metrics[name] for name in ("test_accuracy", "transition_error", "device")}
+            record.append(folder, KIND, **run._asdict(), **kept)
 
 
-def train(chain, base, folders, out):
-    for run in chain:
-        data, noise, column = (CASES | CLEAN)[run.case]
-        settings = replace(
-            base,
-            data=str(folders[data]),
-            labels=column and str(out / f"{column}.csv"),
-            noise=noise,
-            mask=None if run.mask == NO_MASK else run.mask,
-            epochs=base.epochs * run.longer,
-            seed=run.seed,
-        )
-        settings = VARIANTS[run.variant].settings(settings, Run(run.case, "noisy").folder(out))
-        proposed = Run(run.case, "masking").folder(out) / MASK
-        if run.variant in ("masking-gan", "masking-elbo") and proposed.exists():  # Theirs would be the same.
-            settings = replace(settings, mask=str(proposed))
-        if not (run.folder(out) / METRICS).exists():
-            dataset = dataset_of(settings.data, settings.labels, settings.train_limit)
-            train_in(run.folder(out), dataset, settings, loader())
+def train_all(folder, chains, jobs):
+    (folder / record.NAME).touch()
+    with multiprocessing.get_context("fork").Pool(jobs) as pool:
+        pool.map(partial(train, folder), chains, chunksize=1)
 
 
-def write_labels(cifar10n, out):
-    with gzip.open(cifar10n, "rt") as file:
-        rows = list(csv.DictReader(file))
-    out.mkdir(parents=True, exist_ok=True)
-    for column in (CASES[case][2] for case in HUMAN):
-        lines = (f"{row['path']},{row[column]}\n" for row in rows)
-        (out / f"{column}.csv").write_text("path,label\n" + "".join(lines))
+def accuracies(folder, run, **only):
+    """In percent, for each seed that is recorded."""
+    facts = {name: value for name, value in run._asdict().items() if name != "seed"} | only
+    return [
+        100 * found["test_accuracy"] for found in record.read(folder, KIND) if facts.items() <= found.items()
+    ]
 
 
-def finished(run, out):
-    """The metrics of each seed that has been run."""
-    files = (run._replace(seed=seed).folder(out) / METRICS for seed in SEEDS)
-    return [json.loads(file.read_text()) for file in files if file.exists()]
-
-
-def print_tables(out):
+def print_table(folder):
     def cell(run):
-        found = [100 * metrics["test_accuracy"] for metrics in finished(run, out)]
-        return f"{mean(found):.1f}" + (f" ± {stdev(found):.1f}" if found[1:] else "") if found else ""
+        return f"{mean(found):.1f}" if (found := accuracies(folder, run)) else ""
 
-    for longer, rows in [(1, ROWS), (LONGER, ["noisy", "masking", PLUS])]:
-        print_head("method", *CASES)
-        for name in rows:
-            print_row(f"`{name}`", *(cell(Run(case, name, longer=longer)) for case in CASES))
-        print_row("`clean`", *(cell(Run(data, "noisy", longer=longer)) for data, _, _ in CASES.values()))
-        print()
-    print_head("labels", "mask", "`noisy`", f"`{PLUS}`")
-    for case, mask in DOUBTS:
-        print_row(case, mask, cell(Run(case, "noisy")), cell(Run(case, PLUS, mask=mask)))
-    longer = (Run("cifar10", name, longer=LONGER) for name in ("noisy", PLUS))
-    print_row("cifar10, longer", NO_MASK, *map(cell, longer))
+    print_head("method", "epochs", *CASES)
+    short = ["noisy", *BASELINES, *CORRECTIONS, "masking", PLUS]
+    for epochs, names in {SHORT: short, LONG: [PLUS]}.items():
+        for name in names:
+            print_row(f"`{name}`", epochs, *(cell(Run(case, name, epochs)) for case in CASES))
+        print_row("`clean`", epochs, *(cell(Run(data, "noisy", epochs)) for data in CASES.values()))
+    print(f"\nfast-cnn on clean CIFAR-10: {cell(Run('cifar10', 'noisy', model='fast-cnn'))}")
+
+
+def run(folder, device, jobs=8):
+    """On a CPU it is a rehearsal: one chain, on made-up images."""
+    os.environ["ACCELERATE_USE_CPU"] = str(device.type == "cpu")
+    if device.type == "cpu":
+        DATASETS["cifar10"] = random_images(4, 20, 10)
+        train_all(folder, [[Run("column", name, 1, model="fast-cnn") for name in ["noisy", *CORRECTIONS]]], 1)
+    elif DATA_VARIABLE in os.environ:
+        read_data(Path(os.environ[DATA_VARIABLE]))
+        train_all(folder, list(chains()), jobs)
+        print_table(folder)
+    else:
+        print(f"Not run: {DATA_VARIABLE} names no folder with the data.")
 
 
 def main(
-    cifar10: Path,
-    cifar100: Path,
-    cifar10n: Annotated[Path, typer.Argument(help="A gzipped table with the columns path, worst, random1.")],
+    data: Path,
     out: Path = Path("build/accuracy"),
-    epochs: int = 12,
-    batch_size: int = 512,
-    train_limit: int | None = None,
-    jobs: Annotated[int, typer.Option(help="Runs at a time. With 0, the finished ones are reported.")] = 12,
+    jobs: Annotated[int, typer.Option(help="Runs at a time. With 0, the recorded ones are reported.")] = 8,
 ):
     if jobs:
-        write_labels(cifar10n, out)
-        base = Settings(model="small-cnn", epochs=epochs, batch_size=batch_size, train_limit=train_limit)
-        folders = {"cifar10": cifar10, "cifar100": cifar100}
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-            started = [pool.submit(train, chain, base, folders, out) for chain in chains()]
-        for job in started:
-            job.result()
-    print_tables(out)
+        out.mkdir(parents=True, exist_ok=True)
+        read_data(data)
+        train_all(out, list(chains()), jobs)
+    print_table(out)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import typer
 from rich.progress import Progress
 
 from benchmarks.table import print_head, print_row
-from benchmarks.trainer.step import loop_for
+from benchmarks.trainer.step import loop_for, random_images
 from benchmarks.trainer.turns import median_seconds
 from masking_fast.train.loader import Loader
 from masking_fast.train.methods import method_names
@@ -24,7 +24,7 @@ def main(model: str = "small-cnn", batch: int = 128, steps: int = 12, turns: int
         settings = Settings(
             method=method, noise="column", model=model, batch_size=batch, epochs=warm_up + turns + 1
         )
-        loop = loop_for(settings, side=32, count=steps * batch, classes=10)
+        loop = loop_for(random_images(32, steps * batch, 10), settings)
         images = loader.pipeline(loop.objective.method.split(), 32)
         epochs[method] = partial(next, loop.run(images, dict, lambda state: None, loader.progress))
     seconds = median_seconds(epochs, turns, warm_up)

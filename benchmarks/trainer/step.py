@@ -25,12 +25,18 @@ CASES = [
 ]
 
 
-def loop_for(settings, side, count, classes):
-    """The trainer's loop, on `count` random images."""
+def random_images(side, count, classes):
     pixels = torch.randint(256, (count, side, side, 3), dtype=torch.uint8)
     split = Split([str(row) for row in range(count)], list(pixels.numpy()), torch.arange(count) % classes)
-    run = Experiment(Dataset([str(number) for number in range(classes)], split, split), settings)
+    return Dataset([str(number) for number in range(classes)], split, split)
+
+
+def loop_for(dataset, settings):
+    """The trainer's loop, as `Experiment.run` makes it."""
+    run = Experiment(dataset, settings)
     classifier = Classifier(run.model, run.card, run.recipe.precision, run.recipe.batch_size)
+    if run.method.fusable is not None:
+        classifier.fuse_head(run.method.fusable.support.nnz)
     with tracked_accelerator(settings, None) as accelerator:
         return Loop(classifier, run.method, run.recipe, settings, accelerator)
 
@@ -38,7 +44,7 @@ def loop_for(settings, side, count, classes):
 def stepper(method, model, side, batch, classes, noise):
     """One update on pixels that are ready, so that no input pipeline dilutes the difference."""
     settings = Settings(method=method, noise=noise, model=model, batch_size=batch, epochs=100_000)
-    loop = loop_for(settings, side, batch, classes)
+    loop = loop_for(random_images(side, batch, classes), settings)
     loop.objective.train()
     pixels = torch.randint(256, (batch, side, side, 3), dtype=torch.uint8)
     return lambda: loop._step([Pass(torch.arange(batch), 1.0)], repeat((pixels,)))
