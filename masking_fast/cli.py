@@ -66,7 +66,10 @@ MASK_HELP = "a file, or tridiagonal, column, block, identity, full or clothing1m
 
 # The options that `train` and `reproduce` share.
 TrainLimit = Annotated[int | None, _data("Train on a fixed random sample of this many images.")]
-Model = Annotated[str | None, _model("Any timm name, or tiny-cnn, small-cnn or paper-cnn.", default=RECIPE)]
+Model = Annotated[
+    str | None,
+    _model("Any timm name, or fast-cnn, wide-cnn, tiny-cnn, small-cnn or paper-cnn.", default=RECIPE),
+]
 Pretrained = Annotated[bool | None, _model("Start from the model's published weights.", default=RECIPE)]
 ImageSize = Annotated[int | None, _model("Side of the input in pixels.", default=RECIPE)]
 Epochs = Annotated[int | None, _training("Passes over the training images.", default=RECIPE)]

@@ -132,7 +132,7 @@ def test_train_writes_a_run(data, tmp_path):
     metrics = metrics_of(out)
     expected = {"format_version": 1, "method": "masking", "train_size": 63, "test_size": 12, "epochs": 2}
     assert metrics.items() >= expected.items()
-    chosen = {"mask": "tridiagonal", "model": "small-cnn", "image_size": 12, "batch_size": 8, "seed": 3}
+    chosen = {"mask": "tridiagonal", "model": "fast-cnn", "image_size": 12, "batch_size": 8, "seed": 3}
     assert metrics["settings"].items() >= chosen.items()
     assert metrics["test_accuracy"] == metrics["history"][1]["test_accuracy"]
     assert metrics["backend"] == backends.choose(torch.zeros(8, 3, device=metrics["device"]))

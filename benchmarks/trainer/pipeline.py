@@ -51,7 +51,7 @@ def compare(name, root, count, side, batch, crop, workers):
     split, card = read_dataset(str(root), train_limit=count).train, ModelCard("", [], side, MEAN, STD)
 
     def opened():
-        return open_pipeline(split, side, workers, Progress(disable=True))
+        return open_pipeline(split, side, workers, Progress(disable=True), torch.device("cpu"))
 
     def epoch(pipeline):
         order, draws = draw_epoch(count, seed=0, epoch=1, flip=True)

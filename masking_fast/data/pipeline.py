@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from rich.progress import Progress
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -27,20 +26,27 @@ from masking_fast.data.images import decode
 
 SMALL_SIDE = 64
 MEMORY_LIMIT = 4 << 30
+GPU_SHARE = 0.25  # Of a GPU's free memory: a larger split stays on the host.
+COPIED_NUMBERS = 1 << 24
 CACHED_BYTES = 256 << 10
 MOST_WORKERS = 16
 IMAGES_PER_WORKER = 256  # With fewer, starting the process costs more than it saves.
 MOST_FAULTS = 10  # The search for unreadable images ends at this many.
+AREA, ASPECT, TOP, LEFT, MIRROR = range(5)  # The columns of an image's draws.
 
 
-def draw_epoch(count: int, seed: int, epoch: int, flip: bool, view: int = 0) -> tuple[Tensor, np.ndarray]:
+def draw_epoch(
+    count: int, seed: int, epoch: int, flip: bool, alternate: bool = False, view: int = 0
+) -> tuple[Tensor, np.ndarray]:
     """An epoch's order, and for each image `[5]`: four numbers for its crop, and a mirror flag.
 
-    Each `view` has numbers of its own.
+    Each `view` has numbers of its own. With `alternate`, an image is mirrored in every second epoch.
     """
     rng = np.random.default_rng([seed, epoch, view])
     order, draws = rng.permutation(count), rng.random((count, 5), dtype=np.float32)
-    draws[:, 4] = flip & (draws[:, 4] < 0.5)
+    if alternate:
+        draws[:, MIRROR] = (np.random.default_rng([seed, 0, view]).integers(2, size=count) + epoch) % 2
+    draws[:, MIRROR] = flip & (draws[:, MIRROR] < 0.5)
     return torch.from_numpy(order), draws
 
 
@@ -56,20 +62,32 @@ class Pipeline(ABC):
         """The images, cropped and mirrored as the `draws` of `draw_epoch` say."""
 
 
-def open_pipeline(split: Split, side: int, workers: int, progress: Progress) -> Pipeline:
-    """Small images are decoded now and kept, if they fit."""
+def open_pipeline(
+    split: Split, side: int, workers: int, progress: Progress, device: torch.device
+) -> Pipeline:
+    """Small images are decoded now and kept. They and saved features stay on a GPU `device`, if they fit."""
     if isinstance(split.images, Features):
         split.images.require_finite()
-        return Mapped(split.images)
+        fits = _has_space(device, 4 * len(split) * split.images.width)
+        return Resident(split.images, device) if fits else Mapped(split.images)
     if side > SMALL_SIDE or len(split) * side * side * 3 > MEMORY_LIMIT:
-        return Streamed(split, side, workers)
+        return Streamed(split, side, workers, pinned=device.type == "cuda")
     reach = round(side / 16)
     padded = np.empty((len(split), side + 2 * reach, side + 2 * reach, 3), np.uint8)
     for rows, squares in _scan(
         split, range(len(split)), partial(central_square, side=side), workers, progress
     ):
         padded[rows] = np.pad(squares, [(0, 0), (reach, reach), (reach, reach), (0, 0)], mode="edge")
-    return InMemory(padded, side)
+    return InMemory(torch.from_numpy(padded).to(device if _has_space(device, padded.nbytes) else "cpu"), side)
+
+
+def _has_space(device: torch.device, size: int) -> bool:
+    return device.type == "cuda" and size < GPU_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def _moved(batches: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
+    """In one copy, so that no step waits for its rows."""
+    return torch.cat(list(batches)).to(device).split(list(map(len, batches))) if batches else ()
 
 
 @dataclass
@@ -85,30 +103,64 @@ class Mapped(Pipeline):
         return self.features.batches(batches)
 
 
-class InMemory(Pipeline):
-    """Decoded once. A crop shifts the image by up to a sixteenth of its side, repeating the edge."""
+class Resident(Pipeline):
+    """The same, from a copy on `device`."""
 
-    def __init__(self, padded: np.ndarray, side: int) -> None:
-        # [N, top, left, side, side, 3]: every crop of every image, as a view. One gather makes a batch.
-        self.crops = sliding_window_view(padded, (side, side, 3), axis=(1, 2, 3))[:, :, :, 0]
+    def __init__(self, features: Features, device: torch.device) -> None:
+        self.table = torch.empty(len(features), features.width, device=device)
+        parts = torch.arange(len(features)).split(max(1, COPIED_NUMBERS // features.width))
+        for rows, part in zip(parts, features.batches(parts), strict=True):
+            self.table[rows] = part.to(device)
 
     def plain(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
-        centre = self.crops.shape[1] // 2
-        return (torch.from_numpy(self.crops[rows.numpy(), centre, centre]) for rows in batches)
+        return (self.table[rows] for rows in _moved(batches, self.table.device))
 
     def augmented(self, batches: Sequence[Tensor], draws: np.ndarray) -> Iterator[Tensor]:
-        for rows in map(Tensor.numpy, batches):
-            top, left = (draws[rows, 2:4].T * np.float64(self.crops.shape[1])).astype(int)
-            yield torch.from_numpy(_mirror(self.crops[rows, top, left], draws[rows]))
+        return self.plain(batches)
+
+
+class InMemory(Pipeline):
+    """Decoded once, and cropped on the device that holds `padded`: one gather of pixels makes a batch.
+
+    A crop shifts the image by up to a sixteenth of its side, repeating the edge.
+    """
+
+    def __init__(self, padded: Tensor, side: int) -> None:
+        self.pixels, self.side, self.pitch = padded.view(-1, 3), side, padded.shape[1]
+        self.shifts = self.pitch - side + 1
+        steps = torch.arange(side, device=padded.device)
+        square = steps[:, None] * self.pitch + steps
+        self.offsets = torch.stack([square, square.flip(1)])  # From a crop's corner: as it is, and mirrored.
+
+    def plain(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        centre = self.shifts // 2 * (self.pitch + 1)
+        for rows in _moved(batches, self.pixels.device):
+            yield self._crops(rows * self.pitch**2 + centre, self.offsets[0])
+
+    def augmented(self, batches: Sequence[Tensor], draws: np.ndarray) -> Iterator[Tensor]:
+        top, left = (draws[:, [TOP, LEFT]].T * np.float64(self.shifts)).astype(np.int64)
+        corners = torch.from_numpy((np.arange(len(draws)) * self.pitch + top) * self.pitch + left)
+        mirrored = torch.from_numpy(draws[:, MIRROR]).long()
+        corners, mirrored = corners.to(self.pixels.device), mirrored.to(self.pixels.device)
+        for rows in _moved(batches, self.pixels.device):
+            yield self._crops(corners[rows], self.offsets[mirrored[rows]])
+
+    def _crops(self, corners: Tensor, offsets: Tensor) -> Tensor:
+        index = corners[:, None, None] + offsets
+        return self.pixels.index_select(0, index.flatten()).view(*index.shape, 3)
 
 
 @dataclass
 class Streamed(Pipeline):
-    """Decoded for every batch, by worker processes. A crop is a random part, resized."""
+    """Decoded for every batch, by worker processes. A crop is a random part, resized.
+
+    With `pinned`, a thread puts the coming batches in pinned memory, from which a GPU copies while it works.
+    """
 
     split: Split
     side: int
     workers: int
+    pinned: bool = False
 
     def plain(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
         return self._stream(self._squares, batches)
@@ -122,13 +174,14 @@ class Streamed(Pipeline):
             pass
 
     def _stream(self, load: Callable[[list[int]], np.ndarray], batches: Sequence[Tensor]) -> Iterator[Tensor]:
-        return map(torch.from_numpy, _in_workers(load, [rows.numpy() for rows in batches], self.workers))
+        loaded = _in_workers(load, [rows.numpy() for rows in batches], self.workers, self.pinned)
+        return map(torch.as_tensor, loaded)
 
     def _squares(self, rows: list[int]) -> np.ndarray:
         return np.stack([self.split.read(row, partial(central_square, side=self.side)) for row in rows])
 
     def _parts(self, draws: np.ndarray, rows: list[int]) -> np.ndarray:
-        crops = [partial(random_part, side=self.side, draws=own) for own in draws[rows, :4].tolist()]
+        crops = [partial(random_part, side=self.side, draws=own) for own in draws[rows, :MIRROR].tolist()]
         return _mirror(np.stack(list(map(self.split.read, rows, crops))), draws[rows])
 
 
@@ -140,7 +193,7 @@ def default_workers(processes_here: int) -> int:
 
 def _mirror(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """In place, a few images at a time: torch flips channels-last bytes fast while they are in cache."""
-    chosen, images = np.flatnonzero(draws[:, 4]), max(1, CACHED_BYTES // pixels[0].nbytes)
+    chosen, images = np.flatnonzero(draws[:, MIRROR]), max(1, CACHED_BYTES // pixels[0].nbytes)
     for start in range(0, len(chosen), images):
         rows = chosen[start : start + images]
         pixels[rows] = torch.from_numpy(pixels[rows]).permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1).numpy()
@@ -180,7 +233,9 @@ def _attempt(split: Split, reader: Callable[[Any], np.ndarray], rows: list[int])
     return items
 
 
-def _in_workers(load: Callable[[list[int]], Any], batches: Sequence[Any], workers: int) -> Iterator[Any]:
+def _in_workers(
+    load: Callable[[list[int]], Any], batches: Sequence[Any], workers: int, pinned: bool = False
+) -> Iterator[Any]:
     """`load` of each batch of rows, in order."""
     workers = min(workers, sum(map(len, batches)) // IMAGES_PER_WORKER)
     # Arrays travel by pipe. Tensors would use /dev/shm, of which containers have little.
@@ -188,7 +243,8 @@ def _in_workers(load: Callable[[list[int]], Any], batches: Sequence[Any], worker
         _Jobs(load, batches),
         None,
         num_workers=workers,
-        collate_fn=_unchanged,
+        collate_fn=_pinnable if pinned else _unchanged,
+        pin_memory=pinned,
         worker_init_fn=_end_with_parent,
         generator=torch.Generator(),
     )
@@ -221,6 +277,20 @@ class _Jobs(Dataset):
             return self.load(list(self.batches[index]))
         except InputError as error:
             return error  # Raised in a worker, it would come back with a traceback in its message.
+
+
+@dataclass
+class _Pinnable:
+    """An array that `DataLoader` knows how to pin."""
+
+    array: np.ndarray
+
+    def pin_memory(self) -> Tensor:
+        return torch.from_numpy(self.array).pin_memory()
+
+
+def _pinnable(item: object) -> object:
+    return _Pinnable(item) if isinstance(item, np.ndarray) else item
 
 
 def _unchanged(item: object) -> object:

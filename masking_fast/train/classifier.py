@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from masking_fast._base import chunks
 from masking_fast.data.dataset import Split
 from masking_fast.data.pipeline import Pipeline
-from masking_fast.train import fusing, hardware, ranks
-from masking_fast.train.models import ModelCard
+from masking_fast.train import hardware, ranks
+from masking_fast.train.last_layer import LastLayer, find_last_layer
+from masking_fast.train.models import LINEAR, ModelCard, normalise
 
 
 class Classifier(nn.Module):
@@ -21,25 +22,30 @@ class Classifier(nn.Module):
         self.card, self.batch_size = card, batch_size
         self.device, self.dtype = ranks.world().device, hardware.DTYPES[precision]
         self.memory_format = hardware.memory_format(self.device, precision)
-        self.model = model.to(self.device, memory_format=self.memory_format)  # type: ignore[call-overload]
+        self.model = hardware.lay_out(model.to(self.device), self.memory_format)
+        self.moments = card.moments().to(self.device)
         if self.device.type == "cpu":
             hardware.drop_idle_strides(model, card.example())
-        self.fused: list[
-            nn.Linear
-        ] = []  # The model's head, if the loss applies it. The list hides it from torch.
+        self.fused: LastLayer | None = None
 
     def fuse_head(self, nnz: int) -> None:
-        """Where that pays, it gives the head's input in training mode, and predicts a chunk at a time."""
-        if head := fusing.head_to_fuse(self.model, self.card.example().to(self.device), self.batch_size, nnz):
-            self.fused, self.batch_size = [head], min(self.batch_size, chunks.most_rows(head.weight))
+        """If a batch's logits are more than one chunk, set `fused`, and predict a chunk at a time.
+
+        `nnz` is the size of the loss's support.
+        """
+        last = find_last_layer(self.model, self.card.example().to(self.device))
+        if last is not None and self.batch_size > chunks.most_rows(last.layer.weight, nnz):
+            self.fused, self.batch_size = last, min(self.batch_size, chunks.most_rows(last.layer.weight))
 
     def mixed_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def inputs(self, pixels: Tensor) -> Tensor:
         """What the model takes."""
-        inputs = self.card.normalise(pixels.to(self.device, non_blocking=True))
-        return inputs.contiguous(memory_format=self.memory_format) if inputs.dim() == 4 else inputs
+        pixels = pixels.to(self.device, non_blocking=True)
+        if self.card.model == LINEAR:
+            return pixels
+        return normalise(pixels, self.moments).contiguous(memory_format=self.memory_format)
 
     def forward(self, pixels: Tensor) -> Tensor:
         inputs = self.inputs(pixels)

@@ -18,7 +18,9 @@ from masking_fast.train.terminal import open_console, progress_bar
 from masking_fast.transition import Transition
 
 NOISE = "tridiagonal"
-SETTINGS = Settings(noise=NOISE, image_size=16, epochs=10, batch_size=64, learning_rate=0.02, flip=False)
+SETTINGS = Settings(
+    noise=NOISE, model="small-cnn", image_size=16, epochs=10, batch_size=64, learning_rate=0.02, flip=False
+)
 
 
 def run_demo(out: Path) -> None:

@@ -1,5 +1,7 @@
 """The precision and memory format that suit a device."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +23,14 @@ def memory_format(device: torch.device, precision: str) -> torch.memory_format:
     """Channels-last is the native order of oneDNN's CPU kernels, and of a GPU's 16-bit ones."""
     native = device.type == "cpu" or (device.type == "cuda" and precision != "fp32")
     return torch.channels_last if native else torch.contiguous_format
+
+
+def lay_out(model: nn.Module, memory_format: torch.memory_format) -> nn.Module:
+    """`model.to(memory_format=…)` would fail on a 5-D weight."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.dim() == 4:
+            tensor.data = tensor.data.to(memory_format=memory_format)
+    return model
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ class Loader:
         key = id(split.images), side  # The split is kept, so that no other list of images can get its id.
 
         def open_and_check() -> None:
-            pipeline = open_pipeline(split, side, self.workers, self.progress)
+            pipeline = open_pipeline(split, side, self.workers, self.progress, ranks.world().device)
             if check and isinstance(pipeline, Streamed):
                 pipeline.check(ranks.own_rows(len(split)), self.progress)
             self._open[key] = split, pipeline

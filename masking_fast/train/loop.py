@@ -6,7 +6,7 @@ So the weights, the optimisers and that number are all that a checkpoint needs.
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import chain
@@ -22,7 +22,9 @@ from torch.optim.swa_utils import update_bn
 from masking_fast.data.pipeline import Pipeline, draw_epoch
 from masking_fast.train.batches import Pass, plan_steps
 from masking_fast.train.classifier import Classifier
+from masking_fast.train.graphs import Graphed
 from masking_fast.train.method import Method
+from masking_fast.train.models import is_capturable
 from masking_fast.train.recipe import Recipe
 from masking_fast.train.settings import Settings
 
@@ -51,8 +53,7 @@ class Objective(nn.Module):
         method.prepare(classifier)
         self.classifier, self.method = classifier, method.to(classifier.device)
 
-    def forward(self, views: Views, labels: Tensor, done: float) -> Tensor:
-        labels = labels.to(self.classifier.device, non_blocking=True)
+    def forward(self, views: Sequence[Tensor], labels: Tensor, done: float | Tensor) -> Tensor:
         return self.method.loss(self.classifier, views, labels, done)
 
 
@@ -68,14 +69,22 @@ class Loop:
         accelerator: Accelerator,
     ) -> None:
         self.recipe, self.settings, self.accelerator = recipe, settings, accelerator
+        method.epochs = recipe.epochs
         self.objective = Objective(classifier, method)
         self.replica = accelerator.prepare_model(self.objective)
         self.labels = method.split().labels
         self.steps_per_epoch = len(self._plan(torch.arange(len(self.labels))))
         self.steps = recipe.epochs * self.steps_per_epoch
-        self.optimizers = [recipe.build_optimizer(classifier.model), *method.optimizers(self.steps)]
+        self.optimizers = [*recipe.build_optimizers(classifier.model), *method.optimizers(self.steps)]
         self.peak_rates = [group["lr"] for group in self._groups()]
         self.scaler = torch.amp.GradScaler(classifier.device.type, enabled=recipe.precision == "fp16")
+        whole_steps = recipe.step_size == recipe.batch_size  # One process, and no accumulation.
+        capturable = (
+            method.capturable and is_capturable(classifier.model, recipe.model) and not settings.compile
+        )
+        self.graphed = None
+        if classifier.device.type == "cuda" and whole_steps and capturable:
+            self.graphed = Graphed(self._backprop, self.objective.parameters(), recipe.batch_size)
         self.position = Position()
         self.clock = time.monotonic()
 
@@ -121,13 +130,14 @@ class Loop:
             self.accelerator.log(figures, step=position.step)
             yield figures
         progress.remove_task(bar)
+        self.graphed = None  # Frees the graph's memory now: it refers back to this loop.
 
     def _train_epoch(
         self, images: Pipeline, epoch: int, save: Callable[[dict[str, Any]], None]
     ) -> Iterator[None]:
-        drawn = len(self.labels), self.settings.seed, epoch, self.settings.flip
+        drawn = len(self.labels), self.settings.seed, epoch, self.settings.flip, self.recipe.alternates_flips
         orders, draws = zip(
-            *(draw_epoch(*drawn, view) for view in range(self.objective.method.views)), strict=True
+            *(draw_epoch(*drawn, view=view) for view in range(self.objective.method.views)), strict=True
         )
         plan = self._plan(orders[0])
         batches = [[rows for rows, _ in passes] for passes in plan]
@@ -152,12 +162,16 @@ class Loop:
         for group, peak in zip(self._groups(), self.peak_rates, strict=True):
             group["lr"] = peak * factor
         self._seed(1 + self.accelerator.process_index)
-        losses = []
+        losses, device, done = [], self.accelerator.device, self.position.step / self.steps
         for number, (rows, weight) in enumerate(passes, start=1):
+            views = [view.to(device, non_blocking=True) for view in next(pixels)]
+            labels = self.labels[rows].to(device, non_blocking=True)
             with nullcontext() if number == len(passes) else self.accelerator.no_sync(self.replica):
-                loss = self.replica(next(pixels), self.labels[rows], self.position.step / self.steps)
-                self.scaler.scale(loss * weight).backward()
-            losses.append(loss.detach() * len(rows))
+                if self.graphed:
+                    loss = self.graphed(views, labels, done)
+                else:
+                    loss = self._backprop(views, labels, done, weight)
+            losses.append(loss * len(rows))
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
@@ -166,6 +180,13 @@ class Loop:
         self.position.step += 1
         self.objective.method.after_step(self.position.step / self.steps)
         return losses
+
+    def _backprop(
+        self, views: Sequence[Tensor], labels: Tensor, done: float | Tensor, weight: float = 1
+    ) -> Tensor:
+        loss = self.replica(views, labels, done)
+        self.scaler.scale(loss * weight).backward()
+        return loss.detach()
 
     def _check(self, losses: list[Tensor]) -> bool:
         """Count these losses in, over all processes. Returns whether any process finds a checkpoint due."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn, optim
 
@@ -46,11 +46,17 @@ class Method(nn.Module, ABC):
     """If set, the method starts from a `noisy` run's weights and its estimate of the transition."""
     views: ClassVar[int] = 1
     """How many crops of each image its `loss` is given."""
+    capturable: ClassVar[bool] = False
+    """Whether a GPU may replay `loss` as a graph: it makes no host sync, and keeps its state in tensors."""
+    epochs: int
+    """Those of the run. It is set before `prepare`."""
 
     def __init_subclass__(cls) -> None:
+        """A class with a loss of its own does not inherit what its parent says of another loss."""
         own = vars(cls).keys()
-        if own & {"forward", "loss"} and "fusable" not in own:  # Its parent's would train another loss.
-            cls.fusable = Method.fusable  # type: ignore[method-assign]
+        if own & {"forward", "loss"}:
+            for name in {"fusable", "capturable"} - own:
+                setattr(cls, name, vars(Method)[name])
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -60,14 +66,16 @@ class Method(nn.Module, ABC):
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The batch's mean loss."""
 
-    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: float) -> Tensor:
-        """The same from pixels, for a method that needs more than logits. `done` is as in `after_step`."""
-        outputs = classifier(views[0])
-        if not classifier.fused:
-            return self(outputs, labels)
-        [head] = classifier.fused
+    def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: Any) -> Tensor:
+        """The same from pixels, for a method that needs more than logits.
+
+        `done` is the share of the run that is over: a float, or for a `capturable` method maybe a 0-d tensor.
+        """
+        if (last := classifier.fused) is None or (criterion := self.fusable) is None:
+            return self(classifier(views[0]), labels)
+        inputs = classifier.inputs(views[0])
         with classifier.mixed_precision():
-            return self.fusable.fused(outputs, head.weight, head.bias, labels)  # type: ignore[union-attr]
+            return criterion.fused(last.features(inputs).float(), last.layer.weight, last.layer.bias, labels)
 
     @abstractmethod
     def transition(self) -> Transition:

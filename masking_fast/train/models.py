@@ -90,10 +90,26 @@ class ModelCard:
         """The model's input, `[B, 3, H, W]` and channels-last in memory, from uint8 `[B, H, W, 3]`."""
         if self.model == LINEAR:
             return pixels
-        # Repeated along a row of pixels, the constants make an inner loop long enough to vectorise.
-        constants = 255 * torch.tensor([self.mean, self.std]).repeat(1, pixels.shape[2])
-        mean, std = constants.to(pixels.device, non_blocking=True)
-        return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
+        return normalise(pixels, self.moments().to(pixels.device))
+
+    def moments(self) -> Tensor:
+        """`[2, 3]`: each channel's mean and standard deviation, in pixel values."""
+        return 255 * torch.tensor([self.mean, self.std])
+
+
+def normalise(pixels: Tensor, moments: Tensor) -> Tensor:
+    # Repeated along a row of pixels, the constants make an inner loop long enough to vectorise.
+    mean, std = moments.repeat(1, pixels.shape[2])
+    return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+def is_capturable(model: nn.Module, name: str) -> bool:
+    """Whether it is known to make no host sync and no random choice in Python, as a CUDA graph needs."""
+    if name == LINEAR or name in NETWORKS:
+        return True
+    import timm
+
+    return isinstance(model, timm.models.ResNet)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn, optim
 
 from masking_fast._base.errors import InputError
@@ -15,7 +16,8 @@ from masking_fast.data.features import Features
 from masking_fast.data.pipeline import SMALL_SIDE
 from masking_fast.train import hardware, ranks
 from masking_fast.train.models import LINEAR, ModelCard, input_config
-from masking_fast.train.networks import NETWORKS, PAPER_CNN, SMALL_CNN
+from masking_fast.train.muon import Muon
+from masking_fast.train.networks import FAST_CNN, NETWORKS, PAPER_CNN, WHITENED, WIDE_CNN
 from masking_fast.train.settings import Settings
 
 LARGE_IMAGE_MODEL = "resnet18"
@@ -27,6 +29,8 @@ HEAD_RATE_FACTOR = 10  # A new head has far more to learn than a pretrained back
 FEATURE_BATCH = 1024  # The optimiser touches all of a head in each step, which costs as much as many rows.
 FEATURE_RATE = 0.15  # AdamW's rate for a head alone, times the length of a feature vector.
 MOST_BIAS_RATE = 0.02  # Short features need a high rate, and their bias does not.
+MUON_BATCH, MUON_RATE = 512, 0.12
+MUON_HEAD_FACTOR, MUON_BIAS_FACTOR = 2.7, 220
 
 # What data that is known by name trains with, when no model is named.
 OWN_RECIPES = {
@@ -63,8 +67,15 @@ class Recipe:
         config = input_config(self.model)
         return ModelCard(self.model, classes, self.image_size, list(config.mean), list(config.std))
 
-    def build_optimizer(self, model: nn.Module) -> optim.Optimizer:
+    @property
+    def alternates_flips(self) -> bool:
+        """Whether an image is mirrored in every second epoch, and not at random."""
+        return self.model in WHITENED
+
+    def build_optimizers(self, model: nn.Module) -> list[optim.Optimizer]:
         """Biases and normalisation gains do not decay."""
+        if self.optimizer == "muon":
+            return self._muon(model)
         head: set[nn.Parameter] = set()
         if self.pretrained:
             parts = model.get_classifier()  # type: ignore[operator]  # Distilled models have two heads.
@@ -79,8 +90,26 @@ class Recipe:
             {"params": kind, "lr": rate, "weight_decay": decay} for (rate, decay), kind in kinds.items()
         ]
         if self.optimizer == "sgd":
-            return optim.SGD(groups, self.learning_rate, momentum=self.momentum, nesterov=self.momentum > 0)
-        return optim.AdamW(groups, self.learning_rate, betas=(self.momentum, 0.999))
+            return [optim.SGD(groups, self.learning_rate, momentum=self.momentum, nesterov=self.momentum > 0)]
+        return [optim.AdamW(groups, self.learning_rate, betas=(self.momentum, 0.999))]
+
+    def _muon(self, model: nn.Module) -> list[optim.Optimizer]:
+        """Muon is for the filters. SGD serves the head and BatchNorm's biases."""
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        biases, head, filters = ([each for each in trained if each.ndim == ndim] for ndim in (1, 2, 4))
+        groups = [
+            {"params": head, "lr": MUON_HEAD_FACTOR * self.learning_rate, "weight_decay": self.weight_decay},
+            {
+                "params": biases,
+                "lr": MUON_BIAS_FACTOR * self.learning_rate,
+                "weight_decay": self.weight_decay * MUON_HEAD_FACTOR / MUON_BIAS_FACTOR,
+            },
+        ]
+        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return [
+            Muon(filters, self.learning_rate, self.momentum, dtype),
+            optim.SGD(groups, momentum=0.85, nesterov=True),
+        ]
 
     def rate_factor(self, step: int, steps: int, steps_per_epoch: int) -> float:
         """`linear` goes straight up to the peak rate, then down to zero. `steps` is the paper's."""
@@ -119,25 +148,36 @@ def choose_recipe(dataset: Dataset, settings: Settings) -> Recipe:
         settings = replace(settings, **{name: getattr(own, name) for name in gaps})
     pretrained = bool(settings.pretrained)
     side = features.width if features else settings.image_size or dataset.train.typical_side()
-    model = settings.model or (SMALL_CNN if side <= SMALL_SIDE and not pretrained else LARGE_IMAGE_MODEL)
+    world = ranks.world()
+    small_model = FAST_CNN if world.device.type == "cpu" else WIDE_CNN
+    model = settings.model or (small_model if side <= SMALL_SIDE and not pretrained else LARGE_IMAGE_MODEL)
     config = input_config(model)
     if settings.image_size is None and features is None:
         side = config.side if pretrained or config.fixed_size else min(side, config.side)
 
+    # AdamW trains transformers and convolutional networks alike.
+    optimizer = settings.optimizer or (
+        "muon" if model in WHITENED else "sgd" if model in NETWORKS else "adamw"
+    )
+    if optimizer == "muon" and model not in WHITENED:
+        raise InputError(f"--optimizer muon is for {' and '.join(WHITENED)}: give {model} sgd or adamw")
+
     # Small data gets smaller batches, or the run would be over in a handful of steps.
-    world = ranks.world()
     passes = settings.accumulate * world.num_processes
     largest_batch = FEATURE_BATCH if features else 128 if side <= SMALL_SIDE else 32
+    if optimizer == "muon":
+        largest_batch *= MUON_BATCH // 128
     batch_size = max(8, min(largest_batch, len(dataset.train) // (FEWEST_STEPS_PER_EPOCH * passes)))
     batch_size = settings.batch_size or batch_size
 
-    # AdamW trains transformers and convolutional networks alike.
-    optimizer = settings.optimizer or ("sgd" if model in NETWORKS else "adamw")
-    if optimizer == "sgd":
-        rate, decay = (0.01 if pretrained else 0.1) * min(4, batch_size * passes / 128), 5e-4
+    step_size, momentum = batch_size * passes, 0.9
+    if optimizer == "muon":
+        rate, decay, momentum = round(MUON_RATE * min(2, math.sqrt(step_size / MUON_BATCH)), 3), 3e-3, 0.6
+    elif optimizer == "sgd":
+        rate, decay = (0.01 if pretrained else 0.1) * min(4, step_size / 128), 5e-4
+        momentum = 0.0 if model == PAPER_CNN else momentum
     else:
         rate, decay = 3e-4 if pretrained else 1e-3, 0.05
-    momentum = 0.0 if (model, optimizer) == (PAPER_CNN, "sgd") else 0.9
     return Recipe(
         model=model,
         pretrained=pretrained,
@@ -150,5 +190,5 @@ def choose_recipe(dataset: Dataset, settings: Settings) -> Recipe:
         weight_decay=decay if settings.weight_decay is None else settings.weight_decay,
         schedule=settings.schedule or ("steps" if model == PAPER_CNN else "linear"),
         precision=settings.precision or hardware.default_precision(world.device),
-        step_size=batch_size * passes,
+        step_size=step_size,
     )

@@ -9,7 +9,7 @@ LARGEST_LEARNING_RATE = 1e30  # Beyond it, the optimiser's own float32 arithmeti
 
 CHOICES = {
     "estimate": ("anchor", "percentile"),
-    "optimizer": ("sgd", "adamw"),
+    "optimizer": ("sgd", "adamw", "muon"),
     "schedule": ("linear", "steps"),
     "precision": ("fp32", "bf16", "fp16"),
 }

@@ -169,6 +169,15 @@ class TestPipelines:
         assert torch.equal(global_state, torch.get_rng_state())
 
 
+def test_alternating_flips_show_each_image_both_ways_in_two_epochs():
+    first, second = (
+        draw_epoch(100, 0, epoch, True, alternate=True)[1][:, pipeline.MIRROR] for epoch in (3, 4)
+    )
+    assert (first + second == 1).all()
+    assert 30 < first.sum() < 70
+    assert not draw_epoch(100, 0, 1, False, alternate=True)[1][:, pipeline.MIRROR].any()
+
+
 def test_a_jpeg_has_the_same_pixels_without_simplejpeg(tmp_path, monkeypatch):
     path = str(tmp_path / "photo.jpg")
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 48, 3), np.uint8)).save(path)

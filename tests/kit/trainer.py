@@ -31,10 +31,12 @@ def patterns(labels, side=8, blur=40):
     return list((colours[labels] + noise).clip(0, 255).astype(np.uint8))
 
 
-def in_memory(count=120, side=8, classes=("a", "b", "c"), test_count=9):
+def in_memory(count=120, side=8, classes=("a", "b", "c"), test_count=9, blur=40):
     def split(name, size):
         labels = [row % len(classes) for row in range(size)]
-        return Split([f"{name} {row}" for row in range(size)], patterns(labels, side), torch.tensor(labels))
+        return Split(
+            [f"{name} {row}" for row in range(size)], patterns(labels, side, blur), torch.tensor(labels)
+        )
 
     return Dataset(list(classes), split("train", count), split("test", test_count))
 

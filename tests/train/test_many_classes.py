@@ -24,7 +24,7 @@ from masking_fast import Mask
 from masking_fast._base.errors import InputError
 from masking_fast.data.sources import read_dataset
 from masking_fast.data.taxonomies import read_taxonomy
-from masking_fast.train.fusing import head_to_fuse
+from masking_fast.train.last_layer import find_last_layer
 from masking_fast.train.methods.masking import Masking
 from masking_fast.train.settings import Settings
 from masking_fast.train.task import set_task
@@ -167,16 +167,14 @@ def test_a_method_with_a_loss_of_its_own_is_not_fused_with_its_parent_s():
     assert Halved(task).fusable is None
 
 
-def test_only_a_layer_whose_output_is_the_model_s_is_fused(monkeypatch):
-    heads.shrink_chunks(monkeypatch)
-    plain, example = (
-        nn.Sequential(nn.Linear(3, 5), nn.Dropout(), nn.Linear(5, 9), nn.Flatten()),
-        torch.zeros(1, 3),
-    )
-    assert head_to_fuse(plain, example, 4, 9) is None
-    assert head_to_fuse(nn.Sequential(nn.Linear(3, 9), nn.Tanh()), example, 8, 9) is None
-    assert head_to_fuse(plain, example, 8, 9) is plain[2]
-    assert (plain.train()(example).shape, plain.eval()(example).shape) == ((1, 5), (1, 9))
+def test_only_a_layer_whose_output_is_the_model_s_is_fused():
+    plain = nn.Sequential(nn.Linear(3, 5), nn.Dropout(), nn.Linear(5, 9), nn.Flatten())
+    example, layers = torch.ones(1, 3), list(plain)
+    assert find_last_layer(nn.Sequential(nn.Linear(3, 9), nn.Tanh()), example) is None
+    last = find_last_layer(plain, example)
+    assert last.layer is plain[2]
+    torch.testing.assert_close(last.layer(last.features(example)), plain(example))
+    assert list(plain) == layers
 
 
 def test_clothing1m_s_layout_with_20_000_classes_and_a_taxonomy(tmp_path, monkeypatch):

@@ -25,9 +25,8 @@ from masking_fast.train.weights import load_classifier, serialise_classifier
 
 
 def run(dataset=None, **settings):
-    return Experiment(dataset or in_memory(), Settings(**{"epochs": 1, "batch_size": 30, **settings})).run(
-        loader()
-    )
+    usual = {"model": "small-cnn", "epochs": 1, "batch_size": 30}
+    return Experiment(dataset or in_memory(), Settings(**usual | settings)).run(loader())
 
 
 def same_weights(first, second):
@@ -98,13 +97,14 @@ def test_a_new_method_is_one_new_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("side", "settings", "expected"),
     [
-        (32, {}, ("small-cnn", 32, 128, "sgd", 0.1)),
+        (32, {}, ("fast-cnn", 32, 156, "muon", 0.066)),
+        (32, {"model": "small-cnn"}, ("small-cnn", 32, 128, "sgd", 0.1)),
         (500, {}, ("resnet18", 224, 32, "adamw", 1e-3)),
-        (500, {"image_size": 48}, ("small-cnn", 48, 128, "sgd", 0.1)),
+        (500, {"image_size": 48}, ("fast-cnn", 48, 156, "muon", 0.066)),
         (32, {"model": "resnet50"}, ("resnet50", 32, 128, "adamw", 1e-3)),
         (32, {"pretrained": True}, ("resnet18", 224, 32, "adamw", 3e-4)),
         (32, {"model": "vit_tiny_patch16_224"}, ("vit_tiny_patch16_224", 224, 32, "adamw", 1e-3)),
-        (32, {"batch_size": 7, "learning_rate": 0.5}, ("small-cnn", 32, 7, "sgd", 0.5)),
+        (32, {"batch_size": 7, "learning_rate": 0.5}, ("fast-cnn", 32, 7, "muon", 0.5)),
     ],
 )
 def test_the_recipe_follows_data_and_model(side, settings, expected):
@@ -118,7 +118,8 @@ def test_the_recipe_follows_data_and_model(side, settings, expected):
 def test_only_a_new_head_learns_faster_and_only_weights_decay(pretrained, head_rate):
     recipe = choose_recipe(in_memory(), Settings(model="test_resnet", pretrained=pretrained, learning_rate=1))
     model = timm.create_model("test_resnet")
-    groups = recipe.build_optimizer(model).param_groups
+    [optimizer] = recipe.build_optimizers(model)
+    groups = optimizer.param_groups
     rates = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
     assert len(rates) == len(list(model.parameters()))
     assert (rates[model.fc.weight], rates[model.fc.bias]) == ((head_rate, 0.05), (head_rate, 0))
@@ -233,7 +234,7 @@ def test_pixels_are_normalised_per_channel():
     torch.testing.assert_close(inputs, torch.tensor([1, 0.4, -4]).view(1, 3, 1, 1).expand(1, 3, 2, 2))
 
 
-@pytest.mark.parametrize("model", ["tiny-cnn", "small-cnn", "paper-cnn", "test_resnet", "test_vit"])
+@pytest.mark.parametrize("model", ["fast-cnn", "tiny-cnn", "paper-cnn", "test_resnet", "test_vit"])
 def test_a_saved_classifier_reloads(tmp_path, model):
     result = run(method="noisy", model=model, image_size=32)
     (tmp_path / "model.safetensors").write_bytes(serialise_classifier(result.model, result.card))

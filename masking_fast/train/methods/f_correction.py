@@ -12,6 +12,7 @@ from masking_fast.transition import Transition
 
 class FCorrection(Method):
     default_estimate = "anchor"
+    capturable = True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)

@@ -9,6 +9,7 @@ from masking_fast.transition import Transition
 
 class Masking(Method):
     uses_mask = True
+    capturable = True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)

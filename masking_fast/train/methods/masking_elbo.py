@@ -19,6 +19,7 @@ HEAD_START, HEAD_START_SHARE = 5.0, 0.3
 
 class MaskingElbo(Method):
     uses_mask = True
+    capturable = True
     lead: Tensor
     stays: Tensor
 

@@ -14,6 +14,7 @@ from masking_fast.transition import Transition
 
 class Noisy(Method):
     predicts_labels = True
+    capturable = True
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels)
