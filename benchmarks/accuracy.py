@@ -57,9 +57,9 @@ class Run(NamedTuple):
 
 
 def chains():
-    """The most telling come first. A chain's runs are made in turn, as the later ones start from the first."""
+    """The most telling come first. A chain's runs are made in turn: the later ones start from the first."""
     alone = [
-        *(Run(case, PLUS, LONG) for case in ["worst"]),
+        Run("worst", PLUS, LONG),
         *(Run(case, name) for name in (PLUS, "masking") for case in reversed(CASES)),
         *(Run(data, "noisy", epochs) for epochs in (SHORT, LONG) for data in CLEAN),
         Run("cifar10", "noisy", model="fast-cnn"),

@@ -25,6 +25,8 @@ PHASES = [
     (0.52, ["test", "memcheck", "racecheck", "compile-tiles", "compile-peers"]),
     (0.6, ["tune"]),
     (1.0, ["time"]),
+    (1.15, ["trainer"]),
+    (1.5, ["accuracy"]),
 ]
 GRACE = 8  # seconds
 STAGES = [stage for _, stages in PHASES for stage in stages]

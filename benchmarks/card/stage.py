@@ -13,6 +13,8 @@ JOBS = {
     "compile-tiles": ("tuning", "warm"),
     "tune": ("tuning", "run"),
     "time": ("speed", "run"),
+    "trainer": (".trainer.throughput", "run"),
+    "accuracy": (".accuracy", "run"),
     "report": ("report", "write"),
 }
 
@@ -22,5 +24,5 @@ if __name__ == "__main__":
     # Training hands over to autograd's thread once a step, whatever the loss. That is no contestant's cost.
     torch.autograd.set_multithreading_enabled(False)
     sys.exit(
-        getattr(import_module(f"benchmarks.card.{module}"), function)(Path(folder), torch.device(device))
+        getattr(import_module(f".{module}", "benchmarks.card"), function)(Path(folder), torch.device(device))
     )

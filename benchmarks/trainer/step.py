@@ -36,7 +36,7 @@ def loop_for(dataset, settings):
     run = Experiment(dataset, settings)
     classifier = Classifier(run.model, run.card, run.recipe.precision, run.recipe.batch_size)
     if run.method.fusable is not None:
-        classifier.fuse_head(run.method.fusable.support.nnz)
+        classifier.fuse_head()
     with tracked_accelerator(settings, None) as accelerator:
         return Loop(classifier, run.method, run.recipe, settings, accelerator)
 

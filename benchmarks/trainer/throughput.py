@@ -76,7 +76,7 @@ def epoch_seconds(dataset, loader, model, method):
 
 
 def write_photographs(root, size):
-    """Parts of scikit-learn's two photographs, in `images`, and a copy of Clothing1M's lists for each count."""
+    """Parts of scikit-learn's two photographs, in `images`, and Clothing1M's lists for each class count."""
     rng, photos = np.random.default_rng(0), load_sample_images().images
     count = size.batch * (size.warm_up + size.steps)
     paths = [f"images/{row % 10}/{row},{row}.jpg" for row in range(count + 1)]

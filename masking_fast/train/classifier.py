@@ -28,14 +28,11 @@ class Classifier(nn.Module):
             hardware.drop_idle_strides(model, card.example())
         self.fused: LastLayer | None = None
 
-    def fuse_head(self, nnz: int) -> None:
-        """If a batch's logits are more than one chunk, set `fused`, and predict a chunk at a time.
-
-        `nnz` is the size of the loss's support.
-        """
+    def fuse_head(self) -> None:
+        """If a batch's logits are more than one chunk, set `fused`, and predict a chunk at a time."""
         last = find_last_layer(self.model, self.card.example().to(self.device))
-        if last is not None and self.batch_size > chunks.most_rows(last.layer.weight, nnz):
-            self.fused, self.batch_size = last, min(self.batch_size, chunks.most_rows(last.layer.weight))
+        if last is not None and self.batch_size > (chunk := chunks.most_rows(last.layer.weight)):
+            self.fused, self.batch_size = last, chunk
 
     def mixed_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

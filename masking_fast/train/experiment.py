@@ -145,8 +145,8 @@ class Experiment:
             self.method.start_from(
                 estimate_transition(classifier, images, len(self.split), settings.estimate)
             )
-        if (criterion := self.method.fusable) is not None:
-            classifier.fuse_head(criterion.support.nnz)
+        if self.method.fusable is not None:
+            classifier.fuse_head()
         if settings.compile:
             model.compile()
 

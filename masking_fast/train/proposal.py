@@ -54,7 +54,7 @@ class Proposal:
             model = run.card.build()
             model.load_state_dict(load(stored))
             classifier = Classifier(model, run.card, run.recipe.precision, run.recipe.batch_size)
-            classifier.fuse_head(0)
+            classifier.fuse_head()
             images = loader.pipeline(judged, run.recipe.image_size)
             listed.append(shortlist_of(classifier, images, judged.labels))
         everyone = Shortlist.join(listed).in_order(torch.from_numpy(np.concatenate(self._rows)))
