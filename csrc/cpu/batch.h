@@ -1,11 +1,13 @@
-// What the hard and the dense kernels share: targets, tiles of rows, and what forward keeps for backward.
+// What all kernels of the loss share: targets, outputs, and what the forward pass saves for backward.
 #pragma once
 
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
 #include "../maths/learning.h"
 #include "../maths/loss.h"
+#include "kernels.h"
 #include "transition.h"
 
 namespace mf::MF_ISA {
@@ -37,42 +39,63 @@ MF_INLINE void each_tile(Range rows, Body body) {
     body(row, int(std::min<int64_t>(kLanes, rows.end - row)));
 }
 
-// The buffer that a forward pass leaves for its backward pass.
+// The denominator of the mean. Only the labels are read, so a forward pass knows it before any logit.
+inline double total_mass(Team team, const Elbo& elbo) {
+  const Target& target = elbo.target;
+  int64_t rows = elbo.model.rows, classes = elbo.model.transition.support.classes;
+  if (!target.labels) return double(rows);
+  int parts = team.parts(rows);
+  std::vector<double> masses(parts);
+  team.run(parts, [&](int part) {
+    int64_t live = 0;
+    double weight = 0;
+    for (auto [row, end] = share(rows, part, parts); row < end; ++row) {
+      int32_t label = label_of(target, row, classes);
+      if (target.weight) weight += mass_of(target, label);
+      live += label != kSkipped;
+    }
+    masses[part] = target.weight ? weight : double(live);
+  });
+  return std::accumulate(masses.begin(), masses.end(), 0.0);
+}
+
+// What the gradient needs to know of a row with a hard target. With e = exp(z - shift),
+//
+//   -d ln P / d z[y] = e[y] (softmax_scale - share_scale s[y, label])
+//
+// A row whose likelihood is too small for that has a `column_shift` other than 0, and its second term is
+// share_scale exp(z[y] - shift + ln s[y, label] - column_shift).
+template <class F>
+struct RowState {
+  F shift, softmax_scale, share_scale, column_shift;
+  F grad_leak;  // d ln P / d leak
+};
+
+// The buffer that a forward pass leaves for its backward pass. `saved_size` in cpu.py gives its length.
 struct Saved {
-  enum Field { kShift, kSoftmaxScale, kColumnShift, kShareScale, kLeakSlope, kVoteScale, kFields };
-  static constexpr int64_t kHeader = 1 + kEvidenceTotals;
+  Vote* votes;
+  SavedHeader* header;
+  // In label order, unless the job is normalised. With a theta per sample, [rows, widest_column] twice.
+  float *s, *log_s;
+  RowState<float>* rows;  // only for hard targets, and not for pixels
 
-  float *denominator, *evidence_totals;
-  float* log_s;   // shared theta: [nnz] in label order; per-sample: [rows, widest_column], each row's column
-  float* fields;  // [kFields, rows]
-  int64_t rows;
-
-  Saved(float* buffer, const Model& model)
-      : denominator(buffer),
-        evidence_totals(buffer + 1),
-        log_s(buffer + kHeader),
-        fields(log_s + log_s_size(model)),
-        rows(model.rows) {}
-
-  static int64_t log_s_size(const Model& model) {
-    const Layout& support = model.transition.support;
-    return model.transition.per_sample ? model.rows * support.widest_column : support.nnz;
-  }
-  float* operator[](Field field) const { return fields + field * rows; }
-
-  // A shared s, in label order.
-  Scratch<float> exponentiate(const Layout& support) const {
-    Scratch<float> s(support.nnz);
-    each_vector(support.nnz, [&](int64_t i, auto n) MF_LAMBDA { store(s + i, exp(load(log_s + i, n)), n); });
-    return s;
+  Saved(float* buffer, const Elbo& elbo) : votes(reinterpret_cast<Vote*>(buffer)) {
+    const Transition& transition = elbo.model.transition;
+    int64_t cells = transition.normalised   ? 0
+                    : transition.per_sample ? elbo.model.rows * transition.support.widest_column
+                                            : transition.support.nnz;
+    header = SavedHeader::of(elbo, buffer);
+    s = reinterpret_cast<float*>(header + 1);
+    log_s = s + cells;
+    rows = reinterpret_cast<RowState<float>*>(log_s + cells);
+    if (transition.normalised) s = static_cast<float*>(transition.theta.data), log_s = nullptr;
   }
 };
 
 // One thread's sums over its rows.
 struct Sums {
-  Total loss, mass;       // forward
-  Total leak, structure;  // backward: the gradients in the leak and in K
-  Total evidence[kEvidenceTotals];
+  Total loss;
+  Total grad_leak, grad_structure;  // the second is the gradient in K
 };
 
 // The gradient that reaches each row's loss.
@@ -84,17 +107,38 @@ struct GradOutput {
   MF_INLINE float operator[](int64_t row) const { return gradient[row * stride] * scale; }
 };
 
-// Where a forward pass puts the losses of a tile's rows.
-struct Losses {
-  const Elbo& elbo;
-  float* out;
+// What one sweep over the logits writes. A forward pass has `losses`, and may have a gradient too.
+struct Outputs {
+  float* losses;  // each row's, if they are not reduced; null in a backward pass
+  Vote* votes;    // null for none
+  Matrix grad_logits;
+  GradOutput grad_output;
 
-  MF_INLINE void add(int64_t row, int rows, Vec log_likelihood, Vec mass, Vec structure, Sums& sums) const {
-    Vec loss = row_loss(elbo, log_likelihood, mass, structure);
-    if (elbo.reduction == Reduction::kNone) return store(out + row, loss, rows);
-    sums.loss += loss;
-    sums.mass += mass;
+  // Where a row's vote goes, or null if it has none.
+  MF_INLINE Vote* vote_of_row(const Elbo& elbo, int64_t row) const {
+    if (!votes) return nullptr;
+    return elbo.voter_stride == 1    ? votes + row
+           : row % elbo.voter_stride ? nullptr
+                                     : votes + row / elbo.voter_stride;
+  }
+
+  // Calls body(lane, its vote) for those of some neighbouring rows that have one.
+  template <class Body>
+  MF_INLINE void each_voter(const Elbo& elbo, int64_t row, int rows, Body body) const {
+    if (!votes) return;
+    int64_t stride = elbo.voter_stride, voter = (row + stride - 1) / stride;
+    for (int64_t lane = voter * stride - row; lane < rows; lane += stride) body(int(lane), votes[voter++]);
+  }
+
+  // Takes the losses of some neighbouring rows.
+  MF_INLINE void add_losses(const Elbo& elbo, int64_t row, int rows, Vec loss, Sums& sums) const {
+    if (elbo.reduction != Reduction::kNone) sums.loss += loss;
+    else if (losses) store(losses + row, loss, rows);
   }
 };
+
+MF_INLINE Likelihood<float> lane_of(const Likelihood<Vec>& l, int lane) {
+  return {l.log.v[lane], l.kept.v[lane], l.leak_slope.v[lane]};
+}
 
 }  // namespace mf::MF_ISA

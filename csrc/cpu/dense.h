@@ -1,18 +1,17 @@
-// The jobs that need every label's likelihood: the transition product, and the loss for soft or
-// smoothed targets.
+// The jobs on a theta that need every label's likelihood: the transition product, and the loss for soft or
+// smoothed targets. They take two passes, and any input may have a gradient. Normalised jobs use soft.h.
 #pragma once
 
-#include "dense_inputs.h"
+#include "draws.h"
 
 namespace mf::MF_ISA {
 
-// Runs a pass over all tiles. The transition product is an Elbo with no target and no structure term.
+// Runs a pass over all tiles.
 class Dense {
   const Elbo& elbo_;
   const Model& model_;
   const Layout& support_;
-  const float* log_s_;
-  Scratch<float> s_;
+  const float *s_, *log_s_;
   Team team_;
   int parts_;
 
@@ -20,11 +19,11 @@ class Dense {
     return label_weight(elbo_.target, label, given, float(support_.classes));
   }
 
-  // Calls body(tile, targets, the rows' K, the thread's tally, its sums), which returns the gradient in K.
+  // Calls body(tile, targets, the rows' K, the thread's sums), which returns the gradient in K.
   template <class Body>
   std::vector<Sums> each_dense_tile(const Gradients* out, Tallies* tallies, Body body) {
     bool per_sample = model_.transition.per_sample;
-    bool tallied = out && (out->theta || out->evidence);
+    bool tallied = out && out->theta;
     if (tallied && !per_sample) tallies->resize(parts_);
     std::vector<Sums> sums(parts_);
     team_.run(parts_, [&](int part) {
@@ -35,7 +34,7 @@ class Dense {
           Vec structure =
               draws ? draws->load_rows(targets.rows, out ? StructureTerm{} : elbo_.structure) : 0.f;
           tile.load_rows(targets.rows);
-          Vec scale = body(tile, targets, structure, tally, sums[part]);
+          Vec scale = body(tile, targets, structure, sums[part]);
           if (tally) tallies->added(part, size);
           if (draws && tallied) draws->write_gradient(out->theta, targets.rows, elbo_.structure, scale);
         });
@@ -45,7 +44,7 @@ class Dense {
         return run(draws.cells(), &draws, nullptr);
       }
       float* tally = tallied ? tallies->start(part) : nullptr;
-      run(SharedCells{s_, log_s_, tallied && out->theta ? tally : nullptr}, nullptr, tally);
+      run(SharedCells{s_, log_s_, tally}, nullptr, tally);
     });
     return sums;
   }
@@ -57,14 +56,14 @@ class Dense {
     Total kept;
     each_square(support_.classes, [&](int64_t begin, int width) {
       Vec kept_here = 0.f, leak_here = 0.f;
-      square(begin, width, [&](int64_t label, Vec slope) MF_LAMBDA {
-        Likelihood<Vec> l = tile.differentiate(label, slope);
-        kept_here += slope * l.kept;
-        leak_here += slope * l.leak_slope;
+      square(begin, width, [&](int64_t label, Vec weight) MF_LAMBDA {
+        Likelihood<Vec> l = tile.differentiate(label, weight);
+        kept_here += weight * l.kept;
+        leak_here += weight * l.leak_slope;
         return l;
       });
       kept += kept_here;
-      sums.leak += leak_here;
+      sums.grad_leak += leak_here;
     });
     if (out.logits) tile.write_gradient(out.logits, rows, kept.lanes());
   }
@@ -74,14 +73,14 @@ class Dense {
       : elbo_(elbo),
         model_(elbo.model),
         support_(model_.transition.support),
+        s_(saved.s),
         log_s_(saved.log_s),
-        s_(model_.transition.per_sample ? Scratch<float>() : saved.exponentiate(support_)),
         team_(team),
         parts_(team.parts(model_.rows * (6 * support_.classes + support_.nnz),
                           (model_.rows + kLanes - 1) / kLanes)) {}
 
   void product_forward(const Matrix& out) {
-    each_dense_tile(nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec, float*, Sums&) {
+    each_dense_tile(nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec, Sums&) {
       each_square(support_.classes, [&](int64_t begin, int width) {
         Vec square[kLanes];
         for (int i = 0; i < width; ++i) square[i] = tile.log_likelihood(begin + i);
@@ -92,20 +91,19 @@ class Dense {
   }
 
   std::vector<Sums> product_backward(const Matrix& grad_output, const Gradients& out, Tallies& tallies) {
-    return each_dense_tile(
-        &out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float*, Sums& sums) {
-          differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
-            Vec square[kLanes];
-            read_square(grad_output, targets.rows, begin, width, square);
-            for (int i = 0; i < width; ++i) take(begin + i, square[i]);
-          });
-          return Vec(0.f);
-        });
+    return each_dense_tile(&out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, Sums& sums) {
+      differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
+        Vec square[kLanes];
+        read_square(grad_output, targets.rows, begin, width, square);
+        for (int i = 0; i < width; ++i) take(begin + i, square[i]);
+      });
+      return Vec(0.f);
+    });
   }
 
-  std::vector<Sums> loss_forward(Losses losses, float shared_structure) {
+  std::vector<Sums> loss_forward(const Outputs& out, float shared_structure) {
     return each_dense_tile(
-        nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec structure, float*, Sums& sums) {
+        nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec structure, Sums& sums) {
           Total total;
           each_square(support_.classes, [&](int64_t begin, int width) {
             Vec given[kLanes], sum = 0.f;
@@ -115,31 +113,28 @@ class Dense {
             total += sum;
           });
           Vec live = targets.per_row([](int64_t) { return 1.f; });
-          losses.add(targets.rows.first, targets.rows.size, weighted(live, total.lanes()), targets.mass,
-                     structure + shared_structure, sums);
+          Vec loss =
+              row_loss(elbo_, weighted(live, total.lanes()), targets.mass, structure + shared_structure);
+          out.add_losses(elbo_, targets.rows.first, targets.rows.size, loss, sums);
           return Vec(0.f);
         });
   }
 
   std::vector<Sums> loss_backward(GradOutput grad_output, const Gradients& out, Tallies& tallies) {
-    return each_dense_tile(
-        &out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, float* tally, Sums& sums) {
-          Vec scale = targets.per_row([&](int64_t row) { return grad_output[row]; });
-          Vec unit = out.evidence ? targets.inverse_sum() : 0.f;
-          differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
-            Vec given[kLanes];
-            targets.read(begin, width, given);
-            for (int i = 0; i < width; ++i) {
-              Likelihood<Vec> l = take(begin + i, -scale * coefficient(begin + i, given[i]));
-              if (out.evidence && any(0.f < given[i]))
-                tile.count_votes(begin + i, weighted(unit, max(given[i], 0.f)), l, tally, sums);
-              if (out.target) given[i] = target_gradient(elbo_.target, begin + i, scale, l.log);
-            }
-            if (out.target) write_square(out.target, targets.rows, begin, width, given);
-          });
-          sums.structure += scale * targets.mass;
-          return scale * targets.mass;
-        });
+    return each_dense_tile(&out, &tallies, [&](auto& tile, const TileTargets& targets, Vec, Sums& sums) {
+      Vec scale = targets.per_row([&](int64_t row) { return grad_output[row]; });
+      differentiate(tile, targets.rows, out, sums, [&](int64_t begin, int width, auto take) {
+        Vec given[kLanes];
+        targets.read(begin, width, given);
+        for (int i = 0; i < width; ++i) {
+          Likelihood<Vec> l = take(begin + i, -scale * coefficient(begin + i, given[i]));
+          if (out.target) given[i] = target_gradient(elbo_.target, begin + i, scale, l.log);
+        }
+        if (out.target) write_square(out.target, targets.rows, begin, width, given);
+      });
+      sums.grad_structure += scale * targets.mass;
+      return scale * targets.mass;
+    });
   }
 };
 

@@ -5,48 +5,9 @@
 // in some lane is done again in log space.
 #pragma once
 
-#include "batch.h"
+#include "lanes.h"
 
 namespace mf::MF_ISA {
-
-// Up to kLanes neighbouring rows; those in `skipped` read as zeros.
-struct Rows {
-  int64_t first;
-  int size;
-  uint32_t skipped = 0;
-
-  bool live(int lane) const { return lane < size && !(skipped >> lane & 1); }
-};
-
-// square[i] = column `begin + i` of the rows, for i below `width`.
-inline void read_square(const Matrix& matrix, Rows rows, int64_t begin, int width, Vec* out) {
-  Vec square[kLanes];
-  with_type(matrix.dtype, [&](auto t) MF_LAMBDA {
-    for (int lane = 0; lane < kLanes; ++lane)
-      square[lane] =
-          rows.live(lane) ? load(row_of<decltype(t)>(matrix, rows.first + lane) + begin, width) : 0.f;
-  });
-  transpose(square);
-  std::copy_n(square, kLanes, out);
-}
-
-inline void write_square(const Matrix& matrix, Rows rows, int64_t begin, int width, const Vec* in) {
-  Vec square[kLanes];
-  for (int i = 0; i < kLanes; ++i) square[i] = i < width ? in[i] : 0.f;
-  transpose(square);
-  with_type(matrix.dtype, [&](auto t) MF_LAMBDA {
-    for (int lane = 0; lane < rows.size; ++lane)
-      store(row_of<decltype(t)>(matrix, rows.first + lane) + begin, rows.live(lane) ? square[lane] : 0.f,
-            width);
-  });
-}
-
-// Calls body(first label, labels) for each square.
-template <class Body>
-MF_INLINE void each_square(int64_t classes, Body body) {
-  for (int64_t begin = 0; begin < classes; begin += kLanes)
-    body(begin, int(std::min<int64_t>(kLanes, classes - begin)));
-}
 
 // A shared theta, by place in label order.
 struct SharedCells {
@@ -84,18 +45,7 @@ class DenseTile {
   // Adds up term(place) over a label's column.
   template <class Term>
   MF_INLINE Vec over_column(int64_t label, Term term) const {
-    int64_t place = support_.column_start[label], end = support_.column_start[label + 1];
-    Vec sum = 0.f;
-    if (end - place >= 16) {
-      Total total;
-      for (; place + 8 <= end; place += 8) {
-        auto pair = [&](int i) MF_LAMBDA { return term(place + i) + term(place + i + 1); };
-        total += (pair(0) + pair(2)) + (pair(4) + pair(6));
-      }
-      sum = total.lanes();
-    }
-    for (; place < end; ++place) sum += term(place);
-    return sum;
+    return sum_over(support_.column_start[label], support_.column_start[label + 1], term);
   }
 
   MF_INLINE Vec emitted(int64_t place) const { return cells_.s(place) * softmax_[support_.source[place]]; }
@@ -161,35 +111,28 @@ class DenseTile {
                            : likelihood(all, leak_).log;
   }
 
-  // Takes `slope * ln P(label)` back to the posterior and the tallies.
-  MF_INLINE Likelihood<Vec> differentiate(int64_t label, Vec slope) {
+  // Adds the gradient of `weight * ln P(label)` to the posterior and the tallies.
+  MF_INLINE Likelihood<Vec> differentiate(int64_t label, Vec weight) {
     Vec all = over_column(label, [&](int64_t place) MF_LAMBDA { return emitted(place); });
     if (!underflows(all)) {
-      Vec scale = slope * leak_.keep / (leak_.keep * all + leak_.floor);
+      Vec scale = weight * leak_.keep / (leak_.keep * all + leak_.floor);
       distribute(label, [&](int64_t place) MF_LAMBDA { return scale * emitted(place); });
       return likelihood(all, leak_);
     }
     LogSum<Vec> column = log_column(label);
     Likelihood<Vec> l = likelihood({0.f, sum_}, column, leak_);
-    Vec scale = slope * l.kept * inverse_or_zero(column.sum);
+    Vec scale = weight * l.kept * inverse_or_zero(column.sum);
     distribute(label, [&](int64_t place) { return scale * exp(log_emitted(place) - column.shift); });
     return l;
   }
 
-  // `kept` is the sum of slope * kept over all labels.
+  // `kept` is the sum of weight * kept over all labels.
   void write_gradient(const Matrix& gradient, Rows rows, Vec kept) const {
     each_square(support_.classes, [&](int64_t begin, int width) {
       Vec square[kLanes];
       for (int i = 0; i < width; ++i) square[i] = posterior_[begin + i] - kept * softmax_[begin + i];
       write_square(gradient, rows, begin, width, square);
     });
-  }
-
-  // Counts the votes of rows that give `label` this weight.
-  void count_votes(int64_t label, Vec weight, const Likelihood<Vec>& l, float* tallies, Sums& sums) const {
-    weight = count_samples(weight, sum_, l, sums.evidence);
-    for (int64_t place = support_.column_start[label]; place < support_.column_start[label + 1]; ++place)
-      tallies[place] += sum_of(weighted(weight, vote(softmax_[support_.source[place]])));
   }
 };
 

@@ -7,19 +7,19 @@ namespace mf::MF_ISA {
 
 constexpr float kLog2e = 1.44269504f, kLn2 = 0.693147181f;
 
-// 2^f on [0, 1]: the minimax polynomials that are exactly 1 at 0. Their relative errors are 9e-8 and 3e-6.
-constexpr float kExp2[] = {1.f, 0.693151312f, 0.24016445f, 0.0557999134f, 0.00901702996f, 0.00186713021f};
-constexpr float kRoughExp2[] = {1.f, 0.693044845f, 0.241280204f, 0.0522424753f, 0.0134266837f};
+// 2^f on [0, 1]: the minimax polynomial that is exactly 1 at 0. Its relative error is 9e-8.
+MF_INLINE Vec exp2_of_fraction(Vec f) {
+  Vec tail = 0.0557999134f + f * (0.00901702996f + f * 0.00186713021f);
+  return 1.f + f * (0.693151312f + f * (0.24016445f + f * tail));
+}
 
-// 2^floor(t) * fraction_power(t - floor(t)), for t = x / ln 2.
-template <class Power>
-MF_INLINE Vec exp_by(Vec x, const Power& fraction_power) {
-  Vec t = x * kLog2e;
+// For t up to 128.
+MF_INLINE Vec exp2(Vec t) {
 #if defined(MF_AVX512)
   Vec fraction = _mm512_reduce_ps(t.v, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  return _mm512_scalef_ps(fraction_power(fraction).v, t.v);
+  return _mm512_scalef_ps(exp2_of_fraction(fraction).v, t.v);
 #else
-  t = min(128.f, max(-127.f, t));  // the ends give the exponent fields of 0 and of infinity
+  t = max(-127.f, t);  // -127 and 128 give the exponent fields of 0 and of infinity
 #if defined(MF_AVX2)
   Vec whole = _mm256_floor_ps(t.v);
 #else
@@ -27,32 +27,14 @@ MF_INLINE Vec exp_by(Vec x, const Power& fraction_power) {
   whole = whole - select(t < whole, 1.f, 0.f);
 #endif
   Words exponent = (Words)(whole + (8388608.f + 127.f)).v << 23;
-  return fraction_power(t - whole) * (Floats)exponent;
+  return exp2_of_fraction(t - whole) * (Floats)exponent;
 #endif
 }
 
-// scale * exp(x). The scale goes into the polynomial, which saves a multiplication for each vector.
-template <const auto& kCoefficients>
-class ScaledExp {
-  static constexpr int kTerms = sizeof kCoefficients / sizeof(float);
-  Vec terms_[kTerms];
+MF_INLINE Vec exp(Vec x) { return exp2(min(128.f, x * kLog2e)); }
 
- public:
-  MF_INLINE explicit ScaledExp(Vec scale) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kTerms; ++i) terms_[i] = scale * kCoefficients[i];
-  }
-  MF_INLINE Vec operator()(Vec x) const {
-    return exp_by(x, [&](Vec fraction) MF_LAMBDA {
-      Vec power = terms_[kTerms - 1];
-#pragma GCC unroll 8
-      for (int i = kTerms - 2; i >= 0; --i) power = power * fraction + terms_[i];
-      return power;
-    });
-  }
-};
-
-MF_INLINE Vec exp(Vec x) { return ScaledExp<kExp2>(1.f)(x); }
+// exp(x - largest), which needs no guard against overflow.
+MF_INLINE Vec exp_below(Vec x, Vec largest) { return exp2((x - largest) * kLog2e); }
 
 // For x in [-0.5, 1], by the series ln(1 + x) = 2 atanh(x / (2 + x)).
 MF_INLINE Vec log1p(Vec x) {
@@ -68,5 +50,22 @@ MF_INLINE Vec log(Vec x) {
   Vec result = Vec(__builtin_convertvector(exponent, Floats)) * kLn2 + log1p(mantissa - 1.f);
   return select(0.f < x, result, x - kInfinity);
 }
+
+// The sum of the logarithms of up to 2^23 normal positive numbers, for one logarithm in all: it multiplies
+// their mantissas and adds their exponents.
+class SumOfLogs {
+  Vec mantissa_ = 1.f;
+  Ints exponent_{};
+
+ public:
+  MF_INLINE void add(Vec x) {
+    Words product = (Words)(mantissa_ * x).v;
+    exponent_ += (Ints)(product >> 23) - 127;
+    mantissa_ = (Floats)((product & 0x007fffffu) | 0x3f800000u);
+  }
+  MF_INLINE Vec sum() const {
+    return Vec(__builtin_convertvector(exponent_, Floats)) * kLn2 + log(mantissa_);
+  }
+};
 
 }  // namespace mf::MF_ISA

@@ -1,41 +1,35 @@
-// The gradients for hard targets: a multiple of the softmax over each row, then its label's sources
-// written again with their share of the posterior taken off, so that each is rounded once.
+// The backward pass for hard targets, from the state that the forward pass saved for each row. It runs where
+// the forward pass could not write the gradient: after a wrong guess, with a grad_output for each row, or
+// when theta or the leak take a gradient.
 #pragma once
 
-#include "hard_forward.h"
+#include <optional>
+
+#include "hard_tile.h"
 
 namespace mf::MF_ISA {
 
-template <class T, Tally kTally>
+template <class T>
 class HardBackward {
   const Elbo& elbo_;
   const Model& model_;
   const Layout& support_;
-  Saved saved_;
-  Columns columns_;
+  const Saved& saved_;
   GradOutput grad_output_;
   const Gradients& out_;
 
-  // Rows that are worked together; they need not be neighbours.
-  struct Tile {
-    int size = 0;
-    int64_t row[kLanes];
-    int32_t label[kLanes];
-  };
-
-  // What a thread needs for a theta per sample.
+  // What a thread needs for the gradient in a theta per sample.
   struct Draws {
     Chunk chunk;
     Scratch<float> tallies;  // [kLanes, widest_column]
   };
 
  public:
-  HardBackward(const Elbo& elbo, Saved saved, GradOutput grad_output, const Gradients& out)
+  HardBackward(const Elbo& elbo, const Saved& saved, GradOutput grad_output, const Gradients& out)
       : elbo_(elbo),
         model_(elbo.model),
         support_(model_.transition.support),
         saved_(saved),
-        columns_(model_, saved),
         grad_output_(grad_output),
         out_(out) {}
 
@@ -44,9 +38,9 @@ class HardBackward {
   std::vector<Sums> run(Team team, Tallies& tallies) const {
     int parts = hard_parts(team, model_);
     bool per_sample = model_.transition.per_sample;
-    bool tallied = kTally != Tally::kNothing && !per_sample;
+    bool tallied = out_.theta && !per_sample;
     bool large_tallies = tallied && parts > 1 && 8 * parts * support_.nnz > model_.rows * support_.classes;
-    bool by_label = !per_sample && (large_tallies || splits_rows(model_, parts));
+    bool by_label = !per_sample && (large_tallies || splits_rows(team, model_));
     if (tallied) tallies.resize(by_label ? 1 : parts);
     if (by_label && out_.logits) team.run(parts, [&](int part) { softmax_stretch(part, parts); });
     float* one_tally = by_label && tallied ? tallies.start(0) : nullptr;
@@ -55,13 +49,13 @@ class HardBackward {
     team.run(parts, [&](int part) {
       float* tally = tallied && !by_label ? tallies.start(part) : one_tally;
       std::optional<Draws> draws;
-      if (per_sample && kTally == Tally::kGradient)
+      if (per_sample && out_.theta)
         draws.emplace(Draws{Chunk(model_.transition), Scratch<float>(kLanes * support_.widest_column)});
-      Tile tile;
+      HardTile<T> tile(elbo_, saved_);
       auto flush = [&] {
         work(tile, !by_label, tally, draws ? &*draws : nullptr, sums[part]);
         if (tallied && !by_label) tallies.added(part, tile.size);
-        tile.size = 0;
+        tile.clear();
       };
       Range rows = by_label ? Range{0, model_.rows} : share(model_.rows, part, parts);
       for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -72,9 +66,8 @@ class HardBackward {
           if (draws) clear(out_.theta, row, support_.nnz);
           continue;
         }
-        tile.row[tile.size] = row;
-        tile.label[tile.size] = label;
-        if (++tile.size == kLanes) flush();
+        tile.add(row, label);
+        if (tile.size == kLanes) flush();
       }
       if (tile.size) flush();
     });
@@ -85,66 +78,40 @@ class HardBackward {
   // Scatters labels over the threads, whatever their pattern.
   static int owner(int32_t label, int parts) { return int((uint64_t(label * 0x9e3779b1u) * parts) >> 32); }
 
-  MF_INLINE float scale_of(int64_t row, int32_t label) const {
-    return grad_output_[row] * mass_of(elbo_.target, label);
-  }
-
   void softmax_stretch(int part, int parts) const {
     int64_t classes = support_.classes;
     Range mine = share(model_.rows * classes, part, parts);
     for (int64_t row = mine.begin / classes; row * classes < mine.end; ++row) {
       int64_t begin = std::max<int64_t>(mine.begin - row * classes, 0);
       int64_t size = std::min(mine.end - row * classes, classes) - begin;
-      T* gradient = row_of<T>(out_.logits, row) + begin;
+      T* out = row_of<T>(out_.logits, row) + begin;
       int32_t label = label_of(elbo_.target, row, classes);
-      if (label == kSkipped) std::fill_n(gradient, size, T{});
-      else
-        write_softmax(row_of<T>(model_.logits, row) + begin, gradient, size, saved_[Saved::kShift][row],
-                      scale_of(row, label) * saved_[Saved::kSoftmaxScale][row]);
+      if (label == kSkipped) {
+        std::fill_n(out, size, T{});
+        continue;
+      }
+      const RowState<float>& state = saved_.rows[row];
+      Vec scale = (mass_of(elbo_.target, label) * grad_output_[row]) * state.softmax_scale;
+      write_scaled(row_of<T>(model_.logits, row) + begin, nullptr, out, size, state.shift,
+                   [&](int64_t, auto) MF_LAMBDA { return scale; });
     }
   }
 
-  void work(const Tile& tile, bool with_softmax, float* tally, Draws* draws, Sums& sums) const {
-    alignas(64) float scale[kLanes] = {}, fields[Saved::kFields][kLanes] = {};
-    Column columns[kLanes];
-    ShortColumns<T> short_columns(support_);
+  void work(HardTile<T>& tile, bool with_softmax, float* tally, Draws* draws, Sums& sums) const {
     if (draws) draws->tallies.clear();
-    auto gradient_of = [&](int64_t row) { return out_.logits ? row_of<T>(out_.logits, row) : nullptr; };
-    auto slopes = [](auto field, Vec scale) MF_LAMBDA {
-      return Slopes{field(Saved::kShift), scale * field(Saved::kSoftmaxScale), field(Saved::kColumnShift),
-                    scale * field(Saved::kShareScale), field(Saved::kVoteScale)};
-    };
-
     for (int lane = 0; lane < tile.size; ++lane) {
-      int64_t row = tile.row[lane];
-      const T* logits = row_of<T>(model_.logits, row);
-      T* gradient = gradient_of(row);
-      Column& column = columns[lane] = columns_.of(row, tile.label[lane]);
-      if (draws) column.tally = draws->tallies + lane * support_.widest_column;
-      else if (tally) column.tally = tally + (column.source - support_.source);
-      scale[lane] = scale_of(row, tile.label[lane]);
-      for (int field = 0; field < Saved::kFields; ++field)
-        fields[field][lane] = saved_[Saved::Field(field)][row];
-      Slopes own = slopes([&](int field) { return Vec(fields[field][lane]); }, scale[lane]);
-
-      bool is_short = column.size <= kShortColumn;
-      if (is_short) short_columns.gather(lane, logits, column);
-      if (gradient && with_softmax && (is_short || column.size < support_.classes))
-        write_softmax(logits, gradient, support_.classes, own.shift, own.softmax_scale);
-      if (column.s && fields[Saved::kColumnShift][lane] == 0)
-        long_column_gradient<kTally, true>(logits, gradient, column, own);
-      else if (!is_short) long_column_gradient<kTally, false>(logits, gradient, column, own);
+      const Column& column = tile.column[lane];
+      set_lane(tile.state, lane, saved_.rows[tile.row[lane]]);
+      if (tile.is_short(lane)) tile.short_columns.gather(lane, tile.logits[lane], column);
+      if (draws) tile.tally[lane] = draws->tallies + lane * support_.widest_column;
+      else if (tally) tile.tally[lane] = tally + (column.source - support_.source);
     }
-
-    short_columns.template differentiate<kTally>(
-        slopes([&](int field) { return load(fields[field]); }, load(scale)));
-    for (int lane = 0; lane < tile.size; ++lane) {
-      if (columns[lane].size <= kShortColumn)
-        short_columns.template scatter<kTally>(lane, gradient_of(tile.row[lane]), columns[lane]);
-      if (draws) draw(tile.row[lane], tile.label[lane], scale[lane], columns[lane].tally, draws->chunk);
-    }
-    sums.leak += -load(scale) * load(fields[Saved::kLeakSlope]);
-    sums.structure += load(scale);
+    tile.short_columns.exponentiate(tile.state.shift);
+    Vec scale = tile.write_gradient(grad_output_, out_.logits, with_softmax);
+    for (int lane = 0; draws && lane < tile.size; ++lane)
+      draw(tile.row[lane], tile.label[lane], scale.v[lane], tile.tally[lane], draws->chunk);
+    sums.grad_leak += padded(-scale * tile.state.grad_leak, tile.size, 0.f);
+    sums.grad_structure += scale;
   }
 
   // The gradient in a row's own theta, from that in ln s over its label's column.

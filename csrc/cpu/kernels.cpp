@@ -3,108 +3,135 @@
 
 #include "dense.h"
 #include "hard_backward.h"
+#include "hard_forward.h"
 #include "linear.h"
+#include "pixels.h"
+#include "soft.h"
 #include "transpose.h"
-#include "update.h"
 
 namespace mf::MF_ISA {
 namespace {
 
-static_assert(Saved::kHeader == kSavedHeader && Saved::kFields == kSavedPerRow);
+static_assert(sizeof(RowState<float>) == kSavedPerRow * sizeof(float));
 
-void write_evidence_totals(const std::vector<Sums>& sums, float* totals) {
-  for (int i = 0; i < kEvidenceTotals; ++i)
-    totals[i] = float(total(sums, [&](const Sums& part) { return part.evidence[i]; }));
+enum class Kernel { kHard, kPixels, kSoft, kDense };
+
+Kernel kernel_for(const Elbo& elbo) {
+  if (elbo.model.rows == 0) return Kernel::kHard;  // its addresses are null
+  if (elbo.target.labels && elbo.target.smoothing == 0)
+    return elbo.model.pixels > 1 ? Kernel::kPixels : Kernel::kHard;
+  return elbo.model.transition.normalised ? Kernel::kSoft : Kernel::kDense;
 }
 
-bool is_hard(const Target& target) { return target.labels && target.smoothing == 0; }
-
-// Fills the part of `saved` that holds ln s, and returns K for a shared theta.
+// For a shared theta: saves s and ln s, and returns K.
 float prepare(Team team, const Elbo& elbo, const Saved& saved) {
   const Transition& transition = elbo.model.transition;
-  std::fill(saved.denominator, transition.per_sample ? saved.fields : saved.log_s, 0.f);
-  return transition.per_sample ? 0.f : prepare_columns(team, transition, elbo.structure, saved.log_s);
+  if (transition.normalised) return 0.f;
+  if (!transition.per_sample) return prepare_columns(team, transition, elbo.structure, saved.s, saved.log_s);
+  std::fill(saved.s, reinterpret_cast<float*>(saved.rows), 0.f);  // most columns are not the widest
+  return 0.f;
 }
 
-// From the threads' sums to the gradients in the leak and a shared theta, or to the votes.
+// From the threads' sums to the gradients in the leak and a shared theta.
 void finish(Team team, const Elbo& elbo, const std::vector<Sums>& sums, const Tallies& tallies,
             const Gradients& out) {
   const Transition& transition = elbo.model.transition;
-  if (out.leak) *out.leak = float(total(sums, &Sums::leak));
-  if (out.evidence) {
-    int64_t nnz = transition.support.nnz;
-    int parts = team.parts(2 * nnz);
-    team.run(parts, [&](int part) {
-      Range cells = share(nnz, part, parts);
-      tallies.collect(cells, out.evidence + cells.begin);
-    });
-  } else if (out.theta && !transition.per_sample) {
-    float scale = elbo.structure.weight * float(total(sums, &Sums::structure));
-    each_chunk<false>(team, transition, 1, [&](Chunk& chunk, int64_t, int) {
-      tallies.collect(chunk.cells, chunk.work);
-      chunk.add_structure_gradient(elbo.structure, scale);
-      chunk.write_gradient(out.theta, 0);
-    });
-  }
+  if (out.leak) *out.leak = float(total(sums, &Sums::grad_leak));
+  if (!out.theta || transition.per_sample) return;
+  float scale = elbo.structure.weight * float(total(sums, &Sums::grad_structure));
+  each_chunk<false>(team, transition, 1, [&](Chunk& chunk, int64_t, int) {
+    tallies.collect(chunk.cells, chunk.work);
+    chunk.add_structure_gradient(elbo.structure, scale);
+    chunk.write_gradient(out.theta, 0);
+  });
 }
 
-void elbo_forward(int threads, const Elbo& elbo, float* losses, float* buffer) {
+void elbo_forward(int threads, const Elbo& elbo, float* loss, float* buffer, const Guess* guess,
+                  const Matrix& grad_logits) {
   Team team{threads};
-  Saved saved(buffer, elbo.model);
+  Saved saved(buffer, elbo);
+  Kernel kernel = kernel_for(elbo);
+  double denominator = elbo.reduction == Reduction::kMean ? total_mass(team, elbo) : 1;
+  bool one_pass =
+      guess && kernel != Kernel::kDense && !(kernel == Kernel::kHard && splits_rows(team, elbo.model));
+  float assumed = one_pass ? guess->assumed() : NAN;
+  bool writes = !std::isnan(assumed);
+  *saved.header = {float(denominator), float(writes), writes ? assumed : 0.f};
+  Outputs out{loss,
+              elbo.voter_stride ? saved.votes : nullptr,
+              writes ? grad_logits : Matrix{},
+              {&assumed, 0, elbo.sign / saved.header->denominator}};
+
   float structure = prepare(team, elbo, saved);
   std::vector<Sums> sums;
-  if (is_hard(elbo.target)) {
-    with_type(elbo.model.logits.dtype,
-              [&](auto t) { sums = HardForward<decltype(t)>(elbo, saved, losses, structure).run(team); });
-    if (elbo.learns) write_evidence_totals(sums, saved.evidence_totals);
-  } else {
-    std::fill_n(saved.fields, Saved::kFields * saved.rows, 0.f);
-    sums = Dense(team, elbo, saved).loss_forward({elbo, losses}, structure);
+  switch (kernel) {
+    case Kernel::kHard:
+      with_type(elbo.model.logits.dtype,
+                [&](auto t) { sums = HardForward<decltype(t)>(elbo, saved, out, structure).run(team); });
+      break;
+    case Kernel::kPixels: sums = sweep_pixels(team, elbo, saved, out); break;
+    case Kernel::kSoft: sums = sweep_soft(team, elbo, saved, out); break;
+    case Kernel::kDense: sums = Dense(team, elbo, saved).loss_forward(out, structure); break;
   }
-  double denominator = elbo.reduction == Reduction::kMean ? total(sums, &Sums::mass) : 1;
-  *saved.denominator = float(denominator);
-  if (elbo.reduction != Reduction::kNone) *losses = float(total(sums, &Sums::loss) / denominator);
+  if (elbo.reduction != Reduction::kNone) *loss = float(total(sums, &Sums::loss) / denominator);
 }
 
-void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& gradient,
-                   const Gradients& out) {
+void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& given, const Gradients& out) {
   Team team{threads};
-  Saved saved(buffer, elbo.model);
-  GradOutput grad_output{static_cast<const float*>(gradient.data), gradient.stride,
-                    elbo.sign / *saved.denominator};
+  Saved saved(buffer, elbo);
+  GradOutput grad_output{static_cast<const float*>(given.data), given.stride,
+                         elbo.sign / saved.header->denominator};
+  Outputs again{nullptr, nullptr, out.logits, grad_output};
   Tallies tallies(elbo.model.transition.support);
-  float* evidence_totals = out.evidence ? out.evidence + elbo.model.transition.support.nnz : nullptr;
   std::vector<Sums> sums;
-  if (is_hard(elbo.target)) {
-    with_type(elbo.model.logits.dtype, [&](auto t) {
-      using T = decltype(t);
-      sums = out.evidence ? HardBackward<T, Tally::kVotes>(elbo, saved, grad_output, out).run(team, tallies)
-             : out.theta  ? HardBackward<T, Tally::kGradient>(elbo, saved, grad_output, out).run(team, tallies)
-                          : HardBackward<T, Tally::kNothing>(elbo, saved, grad_output, out).run(team, tallies);
-    });
-    if (out.evidence) std::copy_n(saved.evidence_totals, kEvidenceTotals, evidence_totals);
-  } else {
-    sums = Dense(team, elbo, saved).loss_backward(grad_output, out, tallies);
-    if (out.evidence) write_evidence_totals(sums, evidence_totals);
+  switch (kernel_for(elbo)) {
+    case Kernel::kHard:
+      with_type(elbo.model.logits.dtype, [&](auto t) {
+        sums = HardBackward<decltype(t)>(elbo, saved, grad_output, out).run(team, tallies);
+      });
+      break;
+    case Kernel::kPixels: sums = sweep_pixels(team, elbo, saved, again); break;
+    case Kernel::kSoft: sums = sweep_soft(team, elbo, saved, again); break;
+    case Kernel::kDense: sums = Dense(team, elbo, saved).loss_backward(grad_output, out, tallies); break;
   }
   finish(team, elbo, sums, tallies, out);
 }
 
-void product_forward(int threads, const Model& model, const Matrix& out, float* buffer) {
+void count_votes(const Elbo& elbo, float* buffer, const Evidence& evidence) {
+  [[maybe_unused]] FlushSubnormals flush;
+  const Layout support = elbo.model.transition.support;
+  const Vote* votes = Saved(buffer, elbo).votes;
+  double totals[kTotals] = {};
+  for (int64_t i = 0, voters = voters_of(elbo); i < voters; ++i) {
+    Vote vote = votes[i];
+    // A saved-tensor hook may have changed the bits.
+    if (std::max(uint32_t(vote.label), uint32_t(vote.top)) >= support.classes) continue;
+    count(vote, support, evidence, [](float* sum, float x) { *sum += x; }, totals);
+  }
+  for (int i = 0; i < kTotals; ++i) totals_of(evidence, support)[i] += float(totals[i]);
+}
+
+// The transition product is an Elbo with no target and no structure term.
+Elbo without_target(const Model& model) {
   Elbo elbo{};
   elbo.model = model;
-  Saved saved(buffer, model);
+  return elbo;
+}
+
+void product_forward(int threads, const Model& model, const Matrix& out, float* buffer) {
+  Elbo elbo = without_target(model);
+  Saved saved(buffer, elbo);
+  *saved.header = {};
   prepare({threads}, elbo, saved);
   Dense({threads}, elbo, saved).product_forward(out);
 }
 
 void product_backward(int threads, const Model& model, float* buffer, const Matrix& grad_output,
                       const Gradients& out) {
-  Elbo elbo{};
-  elbo.model = model;
+  Elbo elbo = without_target(model);
   Tallies tallies(model.transition.support);
   std::vector<Sums> sums =
-      Dense({threads}, elbo, Saved(buffer, model)).product_backward(grad_output, out, tallies);
+      Dense({threads}, elbo, Saved(buffer, elbo)).product_backward(grad_output, out, tallies);
   finish({threads}, elbo, sums, tallies, out);
 }
 
@@ -115,7 +142,7 @@ void structure(int threads, const Transition& transition, int64_t draws, Temperi
     chunk.flat([&](int64_t i) MF_LAMBDA {
       Vec s = load(chunk.s + i);
       store(chunk.work + i, grad_output ? load(chunk.work + i) * s * tempered_sigmoid_slope(s, tempering)
-                                     : mf::tempered_sigmoid(s, tempering));
+                                        : mf::tempered_sigmoid(s, tempering));
     });
     if (grad_output) chunk.write_gradient(out, draw);
     else write(out, draw, chunk.cells.begin, chunk.cells.size(), chunk.work);
@@ -144,13 +171,9 @@ void sigmoid(int threads, const Matrix& s, int64_t size, Tempering tempering, co
   });
 }
 
-void update(int threads, const Layout& support, const Estimate& state, const float* evidence) {
-  Update(support, state).run({threads}, evidence);
-}
-
 }  // namespace
 
-const CpuKernels kKernels = {elbo_forward, elbo_backward, product_forward, product_backward, structure,
-                             sigmoid,      update,        head_logits,     head_gradients,   transpose};
+const CpuKernels kKernels = {elbo_forward, elbo_backward, count_votes, product_forward, product_backward,
+                             structure,    sigmoid,       head_logits, head_gradients,  transpose};
 
 }  // namespace mf::MF_ISA

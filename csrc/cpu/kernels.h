@@ -1,13 +1,27 @@
 // The CPU jobs. kernels.cpp is compiled once for each instruction set, and fills one table each time.
 #pragma once
 
+#include "../maths/guess.h"
 #include "../problem.h"
 
 namespace mf {
 
-// `saved` has kSavedHeader + (nnz, or rows * widest_column with a theta per sample) floats, and for the
-// ELBO kSavedPerRow * rows more.
-constexpr int64_t kSavedHeader = 1 + kEvidenceTotals, kSavedPerRow = 6;
+inline int64_t voters_of(const Elbo& elbo) {
+  return elbo.voter_stride ? (elbo.model.rows + elbo.voter_stride - 1) / elbo.voter_stride : 0;
+}
+
+// In `saved`, it follows the votes.
+struct SavedHeader {
+  float denominator;  // of the mean, or 1
+  float wrote;        // 1 if the forward pass wrote grad_logits, and otherwise 0
+  float assumed;      // the grad_output for which it did
+
+  static SavedHeader* of(const Elbo& elbo, float* saved) {
+    return reinterpret_cast<SavedHeader*>(reinterpret_cast<Vote*>(saved) + voters_of(elbo));
+  }
+};
+
+constexpr int64_t kSavedPerRow = 5;  // floats
 
 // A chunk of a classifier head, with at least one row. All are contiguous, and `bias` may be null.
 struct Linear {
@@ -22,18 +36,21 @@ struct LinearGradients {
 };
 
 struct CpuKernels {
-  void (*elbo_forward)(int threads, const Elbo&, float* losses, float* saved);
+  // `guess` may be null. `ElboPasses` in masking_fast/backends/jobs.py describes both passes.
+  void (*elbo_forward)(int threads, const Elbo&, float* loss, float* saved, const Guess* guess,
+                       const Matrix& grad_logits);
   void (*elbo_backward)(int threads, const Elbo&, float* saved, const Matrix& grad_output, const Gradients&);
+  void (*count_votes)(const Elbo&, float* saved, const Evidence&);
   void (*product_forward)(int threads, const Model&, const Matrix& out, float* saved);
-  void (*product_backward)(int threads, const Model&, float* saved, const Matrix& grad_output, const Gradients&);
+  void (*product_backward)(int threads, const Model&, float* saved, const Matrix& grad_output,
+                           const Gradients&);
   // These two give f(s) where `grad_output` is absent, and otherwise the gradient.
   void (*structure)(int threads, const Transition&, int64_t draws, Tempering, const Matrix& grad_output,
                     const Matrix& out);
   void (*tempered_sigmoid)(int threads, const Matrix& s, int64_t size, Tempering, const Matrix& grad_output,
                            const Matrix& out);
-  void (*update)(int threads, const Layout&, const Estimate&, const float* evidence);
   void (*head_logits)(int threads, const Linear&, float* out);
-  void (*head_gradients)(int threads, const Linear&, const float* slopes, const LinearGradients&);
+  void (*head_gradients)(int threads, const Linear&, const float* grad_logits, const LinearGradients&);
   void (*transpose)(int threads, const Matrices&);
 };
 

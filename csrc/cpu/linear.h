@@ -1,6 +1,6 @@
 // The matrix products of a narrow classifier head, in float32. With few features and many classes they are
 // short and wide, which suits no BLAS. Threads share out the classes, and take them a panel at a time. The
-// three gradients come from one read of the slopes.
+// three gradients come from one read of the grad_logits.
 #pragma once
 
 #include "kernels.h"
@@ -65,7 +65,7 @@ MF_INLINE void multiply(const Factors& factors, int64_t rows, int64_t columns, A
   }
 }
 
-// The rows of a panel lie too far apart for the hardware to foresee.
+// The rows of a panel lie too far apart for the hardware to prefetch.
 MF_INLINE void prefetch(const float* corner, int64_t stride, int64_t rows, int64_t columns) {
   for (int64_t i = 0; i < rows; ++i)
     for (int64_t j = 0; j < columns; j += kFloatsPerLine) __builtin_prefetch(corner + i * stride + j, 0, 2);
@@ -130,7 +130,7 @@ inline void head_logits(int threads, const Linear& given, float* out) {
   });
 }
 
-// One thread's share of the gradients, a square of the slopes at a time.
+// One thread's share of the gradients, a square of the grad_logits at a time.
 class PullBack {
   static constexpr int64_t kSide = 96;  // whole tiles and whole vectors
   const Linear head_;
@@ -142,19 +142,19 @@ class PullBack {
   PullBack(const Linear& head, const LinearGradients& out, Packed& features, Packed& in_features)
       : head_(head), out_(out), features_(features), in_features_(in_features) {}
 
-  void run(const float* slopes, Range classes) {
+  void run(const float* grad_logits, Range classes) {
     for (int64_t first = classes.begin; first < classes.end; first += kSide) {
       int64_t count = std::min(kSide, classes.end - first), stride = head_.classes;
       if (out_.features) weight_.fill(head_.weight + first * head_.width, head_.width, count, head_.width);
       for (int64_t top = 0; top < head_.rows; top += kSide) {
         int64_t rows = std::min(kSide, head_.rows - top);
-        square_.fill(slopes + top * stride + first, stride, rows, count);
+        square_.fill(grad_logits + top * stride + first, stride, rows, count);
         bool adds = out_.adds || top > 0, is_last = top + rows == head_.rows;
         int64_t next_top = is_last ? 0 : top + rows, next_first = is_last ? first + count : first;
         auto ahead = [=](int64_t i, int n) MF_LAMBDA {
           if (next_top + i + n > head_.rows) return;
           int64_t columns = std::min(kSide, classes.end - next_first);
-          prefetch(slopes + (next_top + i) * stride + next_first, stride, n, columns);
+          prefetch(grad_logits + (next_top + i) * stride + next_first, stride, n, columns);
         };
         if (out_.bias) to_bias(first, count, rows, adds);
         if (out_.weight) to_weight(first, count, top, rows, adds, ahead);
@@ -193,14 +193,15 @@ class PullBack {
   }
 };
 
-inline void head_gradients(int threads, const Linear& head, const float* slopes, const LinearGradients& out) {
+inline void head_gradients(int threads, const Linear& head, const float* grad_logits,
+                           const LinearGradients& out) {
   Team team{threads};
   int parts = team.parts(head.rows * head.classes);
   Packed features(head.rows, head.width);
   features.fill(head.features, head.width, head.rows, head.width);
   std::vector<Packed> in_features(parts, Packed(head.rows, head.width));
   team.run(parts, [&](int part) {
-    PullBack(head, out, features, in_features[part]).run(slopes, classes_of(head, part, parts));
+    PullBack(head, out, features, in_features[part]).run(grad_logits, classes_of(head, part, parts));
   });
   if (!out.features) return;
   for (int64_t i = 0; i < head.rows; ++i)

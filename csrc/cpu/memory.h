@@ -182,6 +182,30 @@ MF_INLINE void each_vector(int64_t size, Body body) {
   if (i < size) body(i, int(size - i));
 }
 
+// A whole vector whose first lanes were in the vector before it too.
+struct Overlap {
+  int repeated;
+
+  MF_INLINE operator Whole() const { return {}; }
+};
+
+MF_INLINE Vec padded(Vec x, Overlap n, float fill) { return select(first(n.repeated), fill, x); }
+
+// As each_vector, for a body that may safely see an element twice. The last vector then steps back to be
+// whole, because before AVX-512 a masked store takes as long as ten plain ones.
+template <class Body>
+MF_INLINE void each_overlapping_vector(int64_t size, Body body) {
+  if (kLanes == 16 || size < kLanes) return each_vector(size, body);
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, Whole{});
+  if (i < size) body(size - kLanes, Overlap{int(i + kLanes - size)});
+}
+
+template <class T>
+MF_INLINE float load_one(const T* from) {
+  return load(from, 1).v[0];
+}
+
 // Calls body with a value of the C++ type of `dtype`.
 template <class Body>
 MF_INLINE void with_type(Dtype dtype, Body body) {
@@ -199,7 +223,7 @@ MF_INLINE T* row_of(const Matrix& matrix, int64_t row) {
 
 template <class From, class To>
 MF_INLINE void convert(const From* from, To* to, int64_t size) {
-  each_vector(size, [&](int64_t i, auto n) MF_LAMBDA { store(to + i, load(from + i, n), n); });
+  each_overlapping_vector(size, [&](int64_t i, auto n) MF_LAMBDA { store(to + i, load(from + i, n), n); });
 }
 
 inline void read(const Matrix& matrix, int64_t row, int64_t begin, int64_t size, float* to) {

@@ -203,14 +203,15 @@ void each_chunk(Team team, const Transition& transition, int64_t draws, Body bod
   });
 }
 
-// For a shared theta: writes ln s in label order, and returns K.
-inline float prepare_columns(Team team, const Transition& transition, const StructureTerm& term,
+// For a shared theta: writes s and ln s in label order, and returns K.
+inline float prepare_columns(Team team, const Transition& transition, const StructureTerm& term, float* s,
                              float* log_s) {
   std::vector<double> structure(team.threads);
   each_chunk<true>(team, transition, 1, [&](Chunk& chunk, int64_t, int part) {
     const int32_t* place = transition.support.place + chunk.cells.begin;
 #pragma GCC unroll 4
-    for (int64_t i = 0, size = chunk.cells.size(); i < size; ++i) log_s[place[i]] = chunk.log_s[i];
+    for (int64_t i = 0, size = chunk.cells.size(); i < size; ++i)
+      s[place[i]] = chunk.s[i], log_s[place[i]] = chunk.log_s[i];
     structure[part] += chunk.structure(term);
   });
   double sum = 0;
@@ -218,7 +219,7 @@ inline float prepare_columns(Team team, const Transition& transition, const Stru
   return float(sum);
 }
 
-// Sums over the batch for each cell, in label order: gradients in ln s, or votes. One copy per thread.
+// The gradient in ln s of each cell, in label order, summed over the batch. Each thread has a copy.
 class Tallies {
   struct alignas(64) Copy {
     Scratch<float> recent;

@@ -43,13 +43,16 @@ MF_INLINE Vec operator-(Vec a) { return -a.v; }
 MF_INLINE void operator+=(Vec& a, Vec b) { a.v += b.v; }
 MF_INLINE Vec abs(Vec a) { return (Floats)((Words)a.v & 0x7fffffffu); }
 
+// Stores one float, where `x.v[lane] = value` would load and store the whole vector.
+MF_INLINE void set_lane(Vec& x, int lane, float value) { reinterpret_cast<float*>(&x)[lane] = value; }
+
 #if defined(MF_AVX512)
 using Flags = __mmask16;
 MF_INLINE Flags operator<(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.v, b.v, _CMP_LT_OQ); }
 MF_INLINE Flags operator==(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.v, b.v, _CMP_EQ_OQ); }
 MF_INLINE Vec select(Flags flags, Vec yes, Vec no) { return _mm512_mask_blend_ps(flags, no.v, yes.v); }
 MF_INLINE Flags first(int n) { return (1u << n) - 1; }
-MF_INLINE bool any(Flags flags) { return flags != 0; }
+MF_INLINE uint32_t bits_of(Flags flags) { return flags; }
 #else
 using Flags = Ints;
 MF_INLINE Flags operator<(Vec a, Vec b) { return a.v < b.v; }
@@ -60,12 +63,18 @@ MF_INLINE Flags first(int n) {
   for (int i = 0; i < kLanes; ++i) lane[i] = i;
   return lane < n;
 }
-MF_INLINE bool any(Flags flags) {
-  int found = 0;
-  for (int i = 0; i < kLanes; ++i) found |= flags[i];
-  return found;
+MF_INLINE uint32_t bits_of(Flags flags) {
+#if defined(MF_AVX2)
+  return _mm256_movemask_ps((__m256)flags);
+#else
+  return (flags[0] & 1) | (flags[1] & 2) | (flags[2] & 4) | (flags[3] & 8);
+#endif
 }
 #endif
+
+constexpr uint32_t kAllLanes = (1u << kLanes) - 1;
+
+MF_INLINE bool any(Flags flags) { return bits_of(flags) != 0; }
 
 // Both give b where either is NaN.
 #if defined(MF_AVX512)
@@ -82,17 +91,6 @@ MF_INLINE Vec max(Vec a, Vec b) { return select(b < a, a, b); }
 MF_INLINE Vec min(Vec a, Vec b) { return select(a < b, a, b); }
 #endif
 
-MF_INLINE Vec sqrt(Vec a) {
-#if defined(MF_AVX512)
-  return _mm512_sqrt_ps(a.v);
-#elif defined(MF_AVX2)
-  return _mm256_sqrt_ps(a.v);
-#else
-  for (int i = 0; i < kLanes; ++i) a.v[i] = sqrtf(a.v[i]);
-  return a;
-#endif
-}
-
 struct Add {
   static constexpr float kNeutral = 0.f;
   MF_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }
@@ -101,6 +99,10 @@ struct Add {
 struct Max {
   static constexpr float kNeutral = kLowest;
   MF_INLINE Vec operator()(Vec a, Vec b) const { return max(a, b); }
+};
+
+struct Min {
+  MF_INLINE Vec operator()(Vec a, Vec b) const { return min(a, b); }
 };
 
 // Lane i of the result is lane Pick::of(i) of a's lanes followed by b's.
@@ -141,28 +143,46 @@ struct HighBlocks {
   static constexpr int of(int lane) { return lane & kBit ? kLanes + lane : lane ^ kBit; }
 };
 
+// Interleaves two vectors within each group of four lanes, from lane kFrom of the group.
+template <int kFrom>
+struct Zip {
+  static constexpr int of(int lane) { return (lane & 1) * kLanes + (lane & ~3) + kFrom + (lane & 3) / 2; }
+};
+
 template <int kBit = kLanes / 2>
 MF_INLINE void transpose(Vec* square) {
+  if constexpr (kBit >= 4) {
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (i & kBit) continue;
-    Vec a = square[i], b = square[i + kBit];
-    square[i] = shuffle<LowBlocks<kBit>>(a, b);
-    square[i + kBit] = shuffle<HighBlocks<kBit>>(a, b);
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & kBit) continue;
+      Vec a = square[i], b = square[i + kBit];
+      square[i] = shuffle<LowBlocks<kBit>>(a, b);
+      square[i + kBit] = shuffle<HighBlocks<kBit>>(a, b);
+    }
+    transpose<kBit / 2>(square);
+  } else {
+#pragma GCC unroll 4
+    for (int i = 0; i < kLanes; i += 4) {
+      Vec* four = square + i;
+      Vec a = shuffle<Zip<0>>(four[0], four[2]), b = shuffle<Zip<0>>(four[1], four[3]);
+      Vec c = shuffle<Zip<2>>(four[0], four[2]), d = shuffle<Zip<2>>(four[1], four[3]);
+      four[0] = shuffle<Zip<0>>(a, b), four[1] = shuffle<Zip<2>>(a, b);
+      four[2] = shuffle<Zip<0>>(c, d), four[3] = shuffle<Zip<2>>(c, d);
+    }
   }
-  if constexpr (kBit > 1) transpose<kBit / 2>(square);
 }
 
-// Lane i of the result reduces square[i], for a third of the work of reducing each alone. Uses up `square`.
+// Lane i of the result reduces square[i], for a third of the work of reducing each alone.
 template <class Op, int kBit = kLanes / 2>
-MF_INLINE Vec across_each(Vec* square) {
+MF_INLINE Vec across_each(const Vec* square) {
+  Vec halved[kBit];
 #pragma GCC unroll 8
   for (int i = 0; i < kBit; ++i) {
     Vec a = square[i], b = square[i + kBit];
-    square[i] = Op()(shuffle<LowBlocks<kBit>>(a, b), shuffle<HighBlocks<kBit>>(a, b));
+    halved[i] = Op()(shuffle<LowBlocks<kBit>>(a, b), shuffle<HighBlocks<kBit>>(a, b));
   }
-  if constexpr (kBit > 1) return across_each<Op, kBit / 2>(square);
-  else return square[0];
+  if constexpr (kBit > 1) return across_each<Op, kBit / 2>(halved);
+  else return halved[0];
 }
 
 // A sum of many vectors, kept in float64 so that its error does not grow with their number.
