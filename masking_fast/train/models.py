@@ -13,6 +13,7 @@ from masking_fast._base.errors import InputError, require_known
 from masking_fast.train.networks import NETWORKS
 
 LINEAR = "linear"  # A head alone, for saved features. Its `image_size` is their width.
+PRETRAINED_BN_EPS = {"fbnetc_100": 1e-3}  # timm builds it with this epsilon only when it loads its weights.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class ModelCard:
     image_size: int
     mean: list[float]
     std: list[float]
+    bn_eps: float | None = None  # BatchNorm's epsilon, if it is not the architecture's usual one.
 
     def build(self, pretrained: bool = False) -> nn.Module:
         """A new classifier, which has been seen to accept images of this size."""
@@ -70,11 +72,13 @@ class ModelCard:
         import timm
 
         config = input_config(self.model)
-        size: dict[str, Any] = {"img_size": self.image_size} if config.fixed_size else {}
+        options: dict[str, Any] = {"img_size": self.image_size} if config.fixed_size else {}
+        if self.bn_eps is not None:
+            options["bn_eps"] = self.bn_eps
         action = "load pretrained" if pretrained else "build"
         with _explained(f"cannot {action} {self.model} for --image-size {self.image_size}"):
             model = timm.create_model(
-                self.model, pretrained=pretrained, num_classes=len(self.classes), **size
+                self.model, pretrained=pretrained, num_classes=len(self.classes), **options
             )
         refusal = f"{self.model}, made for {config.side} pixels, cannot take --image-size {self.image_size}"
         with _explained(refusal), torch.no_grad():

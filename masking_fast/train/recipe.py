@@ -15,7 +15,7 @@ from masking_fast.data.dataset import Dataset
 from masking_fast.data.features import Features
 from masking_fast.data.pipeline import SMALL_SIDE
 from masking_fast.train import hardware, ranks
-from masking_fast.train.models import LINEAR, ModelCard, input_config
+from masking_fast.train.models import LINEAR, PRETRAINED_BN_EPS, ModelCard, input_config
 from masking_fast.train.muon import Muon
 from masking_fast.train.networks import FAST_CNN, NETWORKS, PAPER_CNN, WHITENED, WIDE_CNN
 from masking_fast.train.settings import Settings
@@ -65,7 +65,11 @@ class Recipe:
 
     def card(self, classes: list[str]) -> ModelCard:
         config = input_config(self.model)
-        return ModelCard(self.model, classes, self.image_size, list(config.mean), list(config.std))
+        architecture = self.model.rpartition("/")[2].partition(".")[0]
+        bn_eps = PRETRAINED_BN_EPS.get(architecture) if self.pretrained else None
+        return ModelCard(
+            self.model, classes, self.image_size, list(config.mean), list(config.std), bn_eps=bn_eps
+        )
 
     @property
     def alternates_flips(self) -> bool:

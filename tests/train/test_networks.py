@@ -1,6 +1,7 @@
 """The built-in networks, and the optimiser of the whitened ones."""
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from kit.trainer import in_memory, loader
@@ -70,6 +71,14 @@ def test_the_default_network_learns_with_each_optimizer(optimizer):
 def test_muon_is_refused_for_other_models():
     with pytest.raises(InputError, match="muon is for fast-cnn and wide-cnn"):
         choose_recipe(in_memory(), Settings(model="tiny-cnn", optimizer="muon"))
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_a_timm_model_is_rebuilt_with_the_epsilon_that_it_was_trained_with(monkeypatch, pretrained):
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *arguments, **options: None)
+    settings = Settings(model="fbnetc_100.rmsp_in1k", pretrained=pretrained, image_size=8)
+    rebuilt = choose_recipe(in_memory(), settings).card(["a", "b"]).build()
+    assert rebuilt.bn1.eps == timm.create_model(settings.model, pretrained=pretrained).bn1.eps
 
 
 def test_a_model_with_5_d_weights_trains():
