@@ -19,12 +19,13 @@ struct Item {
 };
 
 template <class Body>
-MF_DEVICE void each_item(const Layout& support, Group group, bool live, Body body) {
-  int classes = int(support.classes);
+MF_DEVICE void each_item(Range classes, Group group, bool live, Body body) {
 #pragma unroll 1
-  for (int first = 0; first < classes; first += group.lanes)
-    body(Item{first + group.lane, first + group.lane < classes, live});
+  for (int first = classes.begin; first < classes.end; first += group.lanes)
+    body(Item{first + group.lane, first + group.lane < classes.end, live});
 }
+
+MF_DEVICE Range all_classes(const Layout& support) { return {0, int(support.classes)}; }
 
 // Reduces use(context, i, fetch(item, i)) over i from start[item] to start[item + 1]. The context is `own`
 // for the lane's own item, and context_of(item) for another's. For all threads of a warp.

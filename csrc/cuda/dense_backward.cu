@@ -4,99 +4,70 @@
 //
 // A group goes over its rows twice. By label, it leaves each one's factors in the scratch; by true class, it
 // gathers them. So each gradient is written once and in a fixed order, and only the tallies are atomic.
+#include "batch.h"
 #include "stack.h"
 #include "tallies.h"
 
 namespace mf::gpu {
 namespace {
 
-MF_DEVICE float* scratch_of(const Backward& work, Group group) {
-  int64_t slot = int64_t(blockIdx.x) * work.grid.height + group.index;
+MF_DEVICE float* scratch_of(const Pass& work, Group group) {
+  int64_t slot = int64_t(blockIdx.y) * work.grid.height + group.index;
   return work.scratch + slot * work.planes * work.elbo.model.transition.support.classes;
-}
-
-// One over the sum of a row's targets, so that an unnormalised target still counts as one sample.
-MF_DEVICE float sample_unit(const Elbo& elbo, Group group, Row row) {
-  if (!elbo.learns || elbo.target.labels) return 1.f;
-  LongSum own = 0;
-  each_fetched<4>(
-      group.lane, int(elbo.model.transition.support.classes), group.lanes,
-      [&](int j) { return read(elbo.target.soft, row.index, j); }, [&](int, float t) { own += max(0.f, t); });
-  float sum = group.sum(float(own));
-  return sum < kInfinity ? inverse_or_zero(sum) : 0.f;
 }
 
 // A stack of rows. The scratch is [classes, kStack], and holds each label's g[j] kept[j] / A[j].
 template <class T>
 class DenseStack {
-  const Backward& work_;
+  const Pass& work_;
   const Elbo& elbo_;
   const Layout& support_;
   Group group_;
   Stack<T> stack_;
   uint4* factors_;
-  Stacked unit_, kept_;
-
-  // The votes of the rows for a cell, from their softmax of its true class.
-  MF_DEVICE float votes(Stacked softmax, int j) const {
-    Stacked targets = stack_.given(elbo_.target, elbo_.target.soft, j);
-    float sum = 0.f;
-    each_level([&](int level) {
-      if (targets[level] > 0) sum += weighted(unit_[level], targets[level]) * vote(softmax[level]);
-    });
-    return sum;
-  }
+  Stacked kept_;
 
  public:
-  MF_DEVICE DenseStack(const Backward& work, Group group, int64_t first)
+  MF_DEVICE DenseStack(const Pass& work, Group group, int64_t first)
       : work_(work),
         elbo_(work.elbo),
         support_(elbo_.model.transition.support),
         group_(group),
-        stack_(elbo_, work.saved, first),
-        factors_(reinterpret_cast<uint4*>(scratch_of(work, group))) {
-    each_level([&](int level) { unit_[level] = sample_unit(elbo_, group, stack_.row(level)); });
-  }
+        stack_(work, first),
+        factors_(reinterpret_cast<uint4*>(scratch_of(work, group))) {}
 
   // False, with the totals as they were, if a likelihood was too faint for it.
-  MF_DEVICE bool by_label(const Leak& leak, const GradOutput& grad_output, Floats<kEvidenceTotals>& totals) {
+  MF_DEVICE bool by_label(const Leak& leak, const Batch& batch, Tallies& tallies) {
     const Target& target = elbo_.target;
     bool product = is_product(elbo_), faint = false;
     Matrix dense = target.soft;
     if (product) dense = {const_cast<float*>(work_.grad_output), Dtype::kFloat32, work_.grad_output_stride};
     Stacked scale;  // from a label's weight, or a product's grad_output, to g[j]
-    each_level([&](int level) { scale[level] = product ? 1.f : -grad_output.of(stack_.row(level)); });
+    each_level([&](int level) { scale[level] = product ? 1.f : -batch.scale(stack_.row(level)); });
     float classes = float(int(support_.classes));
     LongSum kept[kStack] = {}, leak_slopes = 0;
-    Floats<kEvidenceTotals> own{};
 
-    each_item(support_, group_, true, [&](Item j) {
+    each_item(all_classes(support_), group_, true, [&](Item j) {
       Stacked given{}, factors;
       if (j.exists) given = stack_.given(target, dense, j.index);
       Stacked emitted = stack_.emitted(j, group_);
       if (!j.exists) return;
       Stacked slopes = given, likelihoods;
       if (!product) slopes = label_weights(target, j.index, given, classes);
-      float leak_slope = 0.f, most_given = 0.f;
+      float leak_slope = 0.f;
       each_level([&](int level) {
         float likelihood = likelihoods[level] = leak.mixed(emitted[level]),
               inverse = fast_inverse(likelihood);
         float ratio = stack_.live(level) ? slopes[level] * scale[level] * inverse : 0.f;
-        faint |= is_faint(likelihood), most_given = fmaxf(most_given, given[level]);
+        faint |= is_faint(likelihood);
         factors[level] = ratio * leak.keep;
         kept[level] += factors[level] * emitted[level];
         leak_slope += ratio * (leak.uniform - emitted[level]);
       });
-      if (elbo_.learns && most_given > 0)
-        each_level([&](int level) {
-          float kept = leak.keep * emitted[level] * fast_inverse(likelihoods[level]);
-          float weight = stack_.live(level) && given[level] > 0 ? weighted(unit_[level], given[level]) : 0.f;
-          count_samples(weight, fast_inverse(stack_.inverse[level]), {0.f, kept, 0.f}, own);
-        });
-      if (work_.target_gradient.data)
+      if (work_.grad_target.data)
         each_level([&](int level) {
           if (stack_.live(level))
-            write(work_.target_gradient, stack_.row(level).index, j.index,
+            write(work_.grad_target, stack_.row(level).index, j.index,
                   target_gradient(target, j.index, -scale[level], fast_log(likelihoods[level])));
         });
       leak_slopes += leak_slope;
@@ -106,23 +77,15 @@ class DenseStack {
     kept_ = group_.sum(kept_);
     if (group_.any_nearby(faint)) return false;
 
-    if (!elbo_.learns) {
-      own[kLeakGradient] = float(leak_slopes);
-      if (group_.lane == 0)
-        each_level([&](int level) {
-          if (stack_.live(level))
-            own[kStructureGradient] -= scale[level] * mass_of(target, stack_.label[level]);
-        });
-    }
-    totals = totals + own;
+    float structure = 0.f;
+    each_level([&](int level) {
+      if (stack_.live(level)) structure -= scale[level] * mass_of(target, stack_.label[level]);
+    });
+    tallies.add_totals(float(leak_slopes), group_.lane == 0 ? structure : 0.f);
     return true;
   }
 
   MF_DEVICE void by_class(float* tallies) const {
-    struct TrueClass {
-      Stacked softmax;
-      bool tallied;
-    };
     struct Cell {
       int j;
       float log_s;
@@ -132,35 +95,31 @@ class DenseStack {
       int j = __ldg(support_.label_of + cell);
       return Cell{j, load(work_.saved.log_s + __ldg(support_.place + cell)), factors_[j]};
     };
-    each_item(support_, group_, true, [&](Item y) {
+    each_item(all_classes(support_), group_, true, [&](Item y) {
       auto true_class = [&](int index) {
         auto z = stack_.fetch(index);
-        TrueClass of;
-        float top = 0.f;
+        Stacked softmax;
         each_level([&](int level) {
-          of.softmax[level] = stack_.live(level) ? stack_.term(z, level) * stack_.inverse[level] : 0.f;
-          top = fmaxf(top, of.softmax[level]);
+          softmax[level] = stack_.live(level) ? stack_.term(z, level) * stack_.inverse[level] : 0.f;
         });
-        of.tallied = tallies && (!elbo_.learns || vote(top) > kTiny);
-        return of;
+        return softmax;
       };
-      auto use = [&](const TrueClass& of, int cell, Cell c) {
+      auto use = [&](const Stacked& softmax, int cell, Cell c) {
         Stacked slopes = bits_as<Stacked>(c.factors);
         float s = fast_exp(c.log_s), share = 0.f;
-        each_level([&](int level) { share += of.softmax[level] * (slopes[level] *= s); });
-        if (of.tallied)
-          tally(tallies, elbo_.learns, elbo_.learns ? votes(of.softmax, c.j) : share, [&] { return cell; });
+        each_level([&](int level) { share += softmax[level] * (slopes[level] *= s); });
+        if (tallies) atomicAdd(tallies + cell, share);
         return slopes;
       };
-      TrueClass own = true_class(y.exists ? y.index : 0);
+      Stacked own = true_class(y.exists ? y.index : 0);
       Stacked slopes = fold_with<Stacked, kCellsInFlight>(support_.row_start, y, group_, Add{}, own,
                                                           true_class, fetch, use);
-      if (!work_.logits_gradient.data || !y.exists) return;
+      if (!work_.grad_logits.data || !y.exists) return;
       each_level([&](int level) {
         Row row = stack_.row(level);
         if (row.present)
-          row_of<T>(work_.logits_gradient, row.index)[y.index] =
-              T(own.softmax[level] * (slopes[level] - kept_[level]));
+          row_of<T>(work_.grad_logits, row.index)[y.index] =
+              T(own[level] * (slopes[level] - kept_[level]));
       });
     });
   }
@@ -168,12 +127,12 @@ class DenseStack {
 
 // The scratch of a single row: [planes, classes].
 struct Planes {
-  float *column_shift, *share_scale, *vote_weight;
+  float *column_shift, *share_scale;
 };
 
 template <class T>
 class DenseRow {
-  const Backward& work_;
+  const Pass& work_;
   const Elbo& elbo_;
   const Layout& support_;
   Group group_;
@@ -184,7 +143,7 @@ class DenseRow {
   float sum_;
 
  public:
-  MF_DEVICE DenseRow(const Backward& work, Group group, Row row)
+  MF_DEVICE DenseRow(const Pass& work, Group group, Row row)
       : work_(work),
         elbo_(work.elbo),
         support_(elbo_.model.transition.support),
@@ -194,19 +153,18 @@ class DenseRow {
     const Model& model = elbo_.model;
     int64_t classes = support_.classes;
     float* own = scratch_of(work, group);
-    planes_ = {own, own + classes, own + 2 * classes};
-    term_ = {row_of<T>(model.logits, row.index), support_.source, log_s_of(work.saved, model.transition, row),
-             field(work.saved, model, Saved::kShift, row)};
-    sum_ = field(work.saved, model, Saved::kSum, row);
+    planes_ = {own, own + classes};
+    term_ = {row_of<T>(model.logits, row.index), support_.source, Cells(work, row).at,
+             saved_shift(work, row)};
+    sum_ = saved_sum(work, row);
   }
 
   // Returns the sum of g[j] kept[j].
   MF_DEVICE float by_label(const Likelihoods& likelihoods, float scale,
-                           Floats<kEvidenceTotals>& totals) const {
+                           Tallies& tallies) const {
     const Target& target = elbo_.target;
-    float unit = sample_unit(elbo_, group_, row_);
     LongSum kept = 0, leak = 0;
-    each_item(support_, group_, label_ != kSkipped, [&](Item j) {
+    each_item(all_classes(support_), group_, label_ != kSkipped, [&](Item j) {
       LogSum<float> emitted = sum_column(support_, j, group_, term_);
       if (!j.live()) return;
       Likelihood<float> l = likelihoods.of(sum_, emitted);
@@ -216,57 +174,47 @@ class DenseRow {
       } else {
         float t = given(target, row_, label_, j.index);
         slope = -scale * label_weight(target, j.index, t, float(support_.classes));
-        if (elbo_.learns)
-          planes_.vote_weight[j.index] = t > 0 ? count_samples(weighted(unit, t), sum_, l, totals) : 0.f;
-        if (work_.target_gradient.data)
-          write(work_.target_gradient, row_.index, j.index, target_gradient(target, j.index, scale, l.log));
+        if (work_.grad_target.data)
+          write(work_.grad_target, row_.index, j.index, target_gradient(target, j.index, scale, l.log));
       }
       planes_.column_shift[j.index] = emitted.shift;
       planes_.share_scale[j.index] = slope * (l.kept * inverse_or_zero(emitted.sum));
       kept += slope * l.kept, leak += slope * l.leak_slope;
     });
-    if (!elbo_.learns && label_ != kSkipped) {
-      totals[kLeakGradient] += float(leak);
-      if (group_.lane == 0) totals[kStructureGradient] += scale * mass_of(target, label_);
-    }
+    if (label_ != kSkipped) tallies.add_totals(float(leak), group_.lane == 0 ? scale * mass_of(target, label_) : 0.f);
     return group_.sum(float(kept));
   }
 
   MF_DEVICE void by_class(float kept, float* tallies) const {
-    struct Cell {
-      float shifted, share, vote_weight;
-    };
     float inverse = 1.f / sum_;
     auto fetch = [&](int y, int cell) {
       int j = __ldg(support_.label_of + cell);
       float shifted = load(term_.logits + y) - term_.shift;
       float log_term = shifted + load(term_.log_s + __ldg(support_.place + cell));
-      return Cell{shifted, scaled_exp(planes_.share_scale[j], log_term - planes_.column_shift[j]),
-                  elbo_.learns ? planes_.vote_weight[j] : 0.f};
+      return scaled_exp(planes_.share_scale[j], log_term - planes_.column_shift[j]);
     };
-    auto use = [&](int cell, Cell c) {
-      float part = elbo_.learns ? c.vote_weight * vote(fast_exp(c.shifted) * inverse) : c.share;
-      tally(tallies, elbo_.learns, part, [&] { return cell; });
-      return c.share;
+    auto use = [&](int cell, float share) {
+      if (tallies) atomicAdd(tallies + cell, share);
+      return share;
     };
-    each_item(support_, group_, label_ != kSkipped, [&](Item y) {
+    each_item(all_classes(support_), group_, label_ != kSkipped, [&](Item y) {
       float posterior = fold<float>(support_.row_start, y, group_, Add{}, fetch, use);
-      if (!work_.logits_gradient.data || !y.exists || !row_.present) return;
+      if (!work_.grad_logits.data || !y.exists || !row_.present) return;
       float gradient = 0.f;
       if (y.live())
         gradient = posterior - kept * inverse * fast_exp(load(term_.logits + y.index) - term_.shift);
-      row_of<T>(work_.logits_gradient, row_.index)[y.index] = T(gradient);
+      row_of<T>(work_.grad_logits, row_.index)[y.index] = T(gradient);
     });
   }
 };
 
 template <class T>
 MF_KERNEL(128)
-dense_backward_kernel(const __grid_constant__ Backward work) {
+dense_backward_kernel(const __grid_constant__ Pass work) {
   const Model& model = work.elbo.model;
   Group group(work.grid.lanes);
-  Likelihoods likelihoods(work.saved, model.transition.support);
-  GradOutput grad_output(work);
+  Likelihoods likelihoods(work);
+  Batch batch(work);
   Tallies tallies(work);
   let_next_start();
 
@@ -274,7 +222,7 @@ dense_backward_kernel(const __grid_constant__ Backward work) {
     first += group.index * work.grid.stack;
     if (work.grid.stack == kStack) {
       DenseStack<T> own(work, group, first);
-      bool fits = own.by_label(likelihoods.leak(), grad_output, tallies.totals);
+      bool fits = own.by_label(likelihoods.leak(), batch, tallies);
       group.sync();
       if (fits) {
         own.by_class(tallies.cells({first, true}));
@@ -285,7 +233,7 @@ dense_backward_kernel(const __grid_constant__ Backward work) {
     for (int level = 0; level < work.grid.stack; ++level) {
       Row row = row_at(first + level, model.rows);
       DenseRow<T> own(work, group, row);
-      float kept = own.by_label(likelihoods, grad_output.of(row), tallies.totals);
+      float kept = own.by_label(likelihoods, batch.scale(row), tallies);
       group.sync();
       own.by_class(kept, tallies.cells(row));
       group.sync();
@@ -297,7 +245,7 @@ dense_backward_kernel(const __grid_constant__ Backward work) {
 
 }  // namespace
 
-void dense_backward(Queue queue, const Backward& work) {
+void dense_backward(Queue queue, const Pass& work) {
   with_type(work.elbo.model.logits.dtype,
             [&](auto t) { launch_tiles(dense_backward_kernel<decltype(t)>, queue, work); });
 }

@@ -1,9 +1,9 @@
 // ln P(j) for every label j: the transition product, or summed with weights, the loss for soft or smoothed
-// targets.
+// targets under a theta.
 //
 // A group streams its rows once for the softmax's sums. Its lanes then take a label each, and gather the
 // sources from the cache, so the product needs no memory of its own.
-#include "losses.h"
+#include "batch.h"
 #include "row_sums.h"
 #include "stack.h"
 
@@ -11,31 +11,33 @@ namespace mf::gpu {
 namespace {
 
 template <class T>
-MF_DEVICE void save_sums(const Forward& work, Group group, Row row) {
+MF_DEVICE void save_sums(const Pass& work, Group group, Row row) {
   const Model& model = work.elbo.model;
   int size = row.present ? int(model.transition.support.classes) : 0;
   Stream<T> stream(row_of<T>(model.logits, row.index), size, group, work.grid.depth);
-  RowSums sums;
-  if (label_of(work.elbo, row, group.lane == 0) != kSkipped) sums = sum_row(stream, group, nullptr);
+  RowSums<1> sums;
+  if (label_of(work.elbo, row, group.lane == 0) != kSkipped)
+    sums = sum_row<1>(stream, 0, false, [](int, auto, auto&) {});
+  else stream.skip();
   sums.agree(group);
   sums.sum = group.sum(sums.sum);
   await_previous();
   if (group.lane != 0 || !row.present) return;
-  field(work.saved, model, Saved::kShift, row) = sums.shift;
-  field(work.saved, model, Saved::kSum, row) = sums.sum;
+  saved_shift(work, row) = sums.shift;
+  saved_sum(work, row) = sums.sum;
 }
 
 // Each row's weighted sum of ln P(j). False if a likelihood was too faint for it.
 template <class T>
-MF_DEVICE bool sum_stack(const Forward& work, Group group, int64_t first, Stacked& sums) {
+MF_DEVICE bool sum_stack(const Pass& work, Group group, int64_t first, Stacked& sums) {
   const Elbo& elbo = work.elbo;
   const Layout& support = elbo.model.transition.support;
-  Stack<T> stack(elbo, work.saved, first);
-  Leak leak = Likelihoods(work.saved, support).leak();
+  Stack<T> stack(work, first);
+  Leak leak = Likelihoods(work).leak();
   LongSum totals[kStack] = {};
   float classes = float(int(support.classes));
   bool faint = false;
-  each_item(support, group, true, [&](Item j) {
+  each_item(all_classes(support), group, true, [&](Item j) {
     Stacked targets{};
     if (j.exists && !is_product(elbo)) targets = stack.given(elbo.target, elbo.target.soft, j.index);
     Stacked emitted = stack.emitted(j, group);
@@ -58,18 +60,18 @@ MF_DEVICE bool sum_stack(const Forward& work, Group group, int64_t first, Stacke
 }
 
 template <class T>
-MF_DEVICE float sum_one_row(const Forward& work, Group group, Row row, int32_t label) {
+MF_DEVICE float sum_one_row(const Pass& work, Group group, Row row, int32_t label) {
   const Elbo& elbo = work.elbo;
   const Model& model = elbo.model;
   const Layout& support = model.transition.support;
-  Likelihoods likelihoods(work.saved, support);
+  Likelihoods likelihoods(work);
   bool live = label != kSkipped;
-  float sum = live ? field(work.saved, model, Saved::kSum, row) : 0.f;
+  float sum = live ? saved_sum(work, row) : 0.f;
   Emissions<T> term{row_of<T>(model.logits, row.index), support.source,
-                    log_s_of(work.saved, model.transition, row),
-                    live ? field(work.saved, model, Saved::kShift, row) : 0.f};
+                    Cells(work, row).at,
+                    live ? saved_shift(work, row) : 0.f};
   LongSum total = 0;
-  each_item(support, group, live, [&](Item j) {
+  each_item(all_classes(support), group, live, [&](Item j) {
     LogSum<float> emitted = sum_column(support, j, group, term);
     if (!j.live()) return;
     float log_likelihood = likelihoods.of(sum, emitted).log;
@@ -85,10 +87,11 @@ MF_DEVICE float sum_one_row(const Forward& work, Group group, Row row, int32_t l
 
 template <class T>
 MF_KERNEL(128)
-dense_forward_kernel(const __grid_constant__ Forward work) {
+dense_forward_kernel(const __grid_constant__ Pass work) {
   const Grid& grid = work.grid;
   int64_t rows = work.elbo.model.rows;
   Group group(grid.lanes), on_row(grid.lanes / grid.stack);
+  Batch batch(work);
   Losses losses(work);
 
   each_tile(grid.height * grid.stack, rows, [&](int64_t first) {
@@ -106,15 +109,14 @@ dense_forward_kernel(const __grid_constant__ Forward work) {
       if (!is_product(work.elbo)) losses.add(group, row, sum, mass_of(work.elbo.target, label));
     }
   });
-  losses.finish();
+  losses.finish(batch);
 }
 
 }  // namespace
 
-void dense_forward(Queue queue, const Forward& work) {
-  normalise(queue, work);
+void dense_forward(Queue queue, const Pass& work) {
   with_type(work.elbo.model.logits.dtype,
-            [&](auto t) { launch_tiles(dense_forward_kernel<decltype(t)>, queue, work, kEarly); });
+            [&](auto t) { launch_tiles(dense_forward_kernel<decltype(t)>, queue, work, kEarly, true); });
 }
 
 }  // namespace mf::gpu

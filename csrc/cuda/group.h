@@ -7,7 +7,7 @@
 #ifdef MF_EMULATED
 #include <cuda_emulator.h>
 #else
-#include "card.h"
+#include "device.h"
 #endif
 
 #include <cstring>
@@ -26,6 +26,7 @@ MF_INLINE int max(int a, int b) { return a > b ? a : b; }
 // Numbers that are added up side by side.
 template <int kSize>
 struct Floats {
+  static constexpr int kCount = kSize;
   float at[kSize];
 
   MF_DEVICE float& operator[](int i) { return at[i]; }
@@ -124,9 +125,21 @@ struct Group {
 };
 
 // Whether this block is the last of `blocks` to come by. If so, it sees what the first thread of each wrote.
-MF_DEVICE bool takes_last_ticket(float* tickets, int blocks) {
-  bool last = threadIdx.x == 0 && count_releasing(tickets) == float(blocks - 1);
-  if (last) __threadfence();
+//
+// The ticket is memory that nobody has zeroed, since that would take a launch. So a count carries a 44-bit tag,
+// and whoever finds none starts one. The last block wipes it.
+MF_DEVICE bool takes_last_ticket(uint64_t* ticket, int blocks) {
+  constexpr uint64_t kTag = 0xffd9e3779b900000, kCountBits = 20;
+  auto tagged = [](uint64_t word) { return word >> kCountBits == kTag >> kCountBits; };
+  bool last = false;
+  if (threadIdx.x == 0) {
+    uint64_t before = count_releasing(ticket);
+    if (!tagged(before)) {
+      for (uint64_t seen = before + 1; !tagged(seen);) seen = replace_if(ticket, seen, kTag);
+      before = count_releasing(ticket);
+    }
+    if ((last = before == kTag + (blocks - 1))) __threadfence(), *ticket = 0;
+  }
   return __syncthreads_or(last);
 }
 

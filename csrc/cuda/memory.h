@@ -6,7 +6,6 @@
 namespace mf::gpu {
 
 constexpr int kVectorBytes = 16, kLineBytes = 128, kWords = 4;
-constexpr int kMostDepth = 4;  // of a Tile
 
 // How a 32-bit word holds elements of a dtype. `larger` passes over a NaN.
 template <class T>
@@ -165,73 +164,97 @@ struct Cut {
     return cut;
   }
 
+  MF_DEVICE int edge(int i) const { return i < head ? i : i + body; }
+
   template <class Body>
   MF_DEVICE void each_edge(Group group, Body visit) const {
 #pragma unroll 1
-    for (int i = group.lane; i < edges; i += group.lanes) visit(i < head ? i : i + body);
+    for (int i = group.lane; i < edges; i += group.lanes) visit(edge(i));
   }
 };
 
-// One lane's share of a body, `depth` vectors at a time. The first are asked for as soon as it is made, so
-// that they arrive while the row's label is looked up.
+// One lane's share of a run of elements, `depth` vectors at a time. The first are asked for as soon as it is
+// made, so that they arrive while the row's label is looked up.
+//
+// They go straight to shared memory, where each thread has slots of its own: that takes no registers and no
+// barrier. The kernel is launched with `depth` slots for each thread, and a thread has one Stream at a time.
 template <class T>
 class Stream {
   static constexpr int kSize = Vector<T>::kSize;
-  const T* next_;
-  int left_;            // elements from `next_` to the end of the body
-  int spacing_, step_;  // elements between two slots, and between two steps
-  Vector<T> slots_[kMostDepth];
+  int next_;  // the first element of this step's first slot
+  int step_;  // elements between two steps
+  T edge_;    // this lane's first
 
-  MF_DEVICE bool holds(int slot) const { return slot * spacing_ < min(left_, step_); }
+  MF_DEVICE int body_end() const { return cut_.head + cut_.body; }
 
-  MF_DEVICE void fetch() {
-#pragma unroll
-    for (int slot = 0; slot < kMostDepth; ++slot)
-      if (holds(slot)) slots_[slot] = Vector<T>::load(next_ + slot * spacing_);
+  // Calls body(index of its first element, the slot) for each slot that this step fills.
+  template <class Body>
+  MF_DEVICE void each_slot(Body body) const {
+    uint4* slot = shared_slots() + threadIdx.x;
+    int end = min(body_end(), next_ + step_);
+#pragma unroll 2
+    for (int first = next_; first < end; first += group_.lanes * kSize, slot += blockDim.x) body(first, slot);
   }
+
+  MF_DEVICE void fetch() const {
+    each_slot([&](int first, uint4* slot) { start_copy(slot, data_ + first); });
+  }
+
+ protected:
+  const T* data_;
+  Cut<T> cut_;
+  Group group_;
 
  public:
-  const T* const data;
-  const Cut<T> cut;
-
   // A group that is wide enough to take a long head at one go starts its body on a line of the cache.
   MF_DEVICE Stream(const T* data, int size, Group group, int depth)
-      : data(data), cut(data, size, group.lanes >= kLineBytes ? kLineBytes : kVectorBytes) {
-    next_ = data + (cut.head + group.lane * kSize), left_ = cut.body - group.lane * kSize;
-    spacing_ = group.lanes * kSize, step_ = depth * spacing_;
-#pragma unroll
-    for (Vector<T>& slot : slots_)
-#pragma unroll
-      for (uint32_t& word : slot.words) word = Codec<T>::kMinusInfinity;
+      : data_(data), cut_(data, size, group.lanes >= kLineBytes ? kLineBytes : kVectorBytes), group_(group) {
+    next_ = cut_.head + group.lane * kSize, step_ = depth * group.lanes * kSize;
     fetch();
+    edge_ = group.lane < cut_.edges ? __ldg(data + cut_.edge(group.lane)) : T(0.f);
   }
 
+  // Either this or `each_step` must be called, before the slots are used again.
+  MF_DEVICE void skip() const { await_copies(); }
+
+  // The last step stays in the slots.
   template <class Body>
   MF_DEVICE void each_step(Body body) {
 #pragma unroll 1
-    for (; left_ > 0; next_ += step_, left_ -= step_, fetch()) body();
+    for (; await_copies(), body(), next_ + step_ < body_end(); fetch()) next_ += step_;
+  }
+
+  // After `each_step`, from its last step to its first. With one step, nothing is read again.
+  template <class Body>
+  MF_DEVICE void each_step_back(Body body) {
+#pragma unroll 1
+    for (; body(), next_ >= cut_.head + step_; fetch(), await_copies()) next_ -= step_;
   }
 
   // Calls body(index of its first element, its elements) for each vector of this step.
   template <class Body>
   MF_DEVICE void each_vector(Body body) const {
-#pragma unroll
-    for (int slot = 0; slot < kMostDepth; ++slot)
-      if (holds(slot)) body(cut.head + cut.body - left_ + slot * spacing_, slots_[slot].decode());
+    each_slot([&](int first, const uint4* slot) { body(first, bits_as<Vector<T>>(*slot).decode()); });
   }
 
-  // No less than any element of this step, and no more than the largest so far: an idle slot holds an
-  // earlier vector, or -inf. 16-bit elements are compared two at a time.
+  // The same for each of this lane's elements outside the body.
+  template <class Body>
+  MF_DEVICE void each_edge(Body body) const {
+#pragma unroll 1
+    for (int i = group_.lane; i < cut_.edges; i += group_.lanes)
+      body(cut_.edge(i), Floats<1>{i == group_.lane ? float(edge_) : load(data_ + cut_.edge(i))});
+  }
+
+  // Of this step's vectors. 16-bit elements are compared two at a time.
   MF_DEVICE float largest() const {
     using C = Codec<T>;
-    uint32_t top[kMostDepth];
-#pragma unroll
-    for (int slot = 0; slot < kMostDepth; ++slot) {
-      const uint32_t* words = slots_[slot].words;
-      top[slot] = C::larger(C::larger(words[0], words[1]), C::larger(words[2], words[3]));
-    }
+    uint32_t top = C::kMinusInfinity;
+    each_slot([&](int, const uint4* slot) {
+      uint4 words = *slot;
+      top = C::larger(top, C::larger(C::larger(words.x, words.y), C::larger(words.z, words.w)));
+    });
     float x[Vector<T>::kPerWord];
-    C::decode(C::larger(C::larger(top[0], top[1]), C::larger(top[2], top[3])), x);
+    C::decode(top, x);
     return fmaxf(x[0], x[Vector<T>::kPerWord - 1]);
   }
 };

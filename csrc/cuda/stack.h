@@ -23,7 +23,7 @@ MF_DEVICE void each_level(Body body) {
 template <class T>
 class Stack {
   const Model& model_;
-  const float* log_s_;
+  Cells cells_;
   int64_t first_;
   const T* logits_[kStack];
   Stacked shift_;
@@ -36,13 +36,12 @@ class Stack {
   int32_t label[kStack];
   Stacked inverse;  // of the row's sum
 
-  MF_DEVICE Stack(const Elbo& elbo, const Saved& saved, int64_t first)
-      : model_(elbo.model), log_s_(saved.log_s), first_(first) {
+  MF_DEVICE Stack(const Pass& pass, int64_t first) : model_(pass.elbo.model), cells_(pass, {}), first_(first) {
     each_level([&](int level) {
-      label[level] = label_of(elbo, row(level));
+      label[level] = label_of(pass.elbo, row(level));
       logits_[level] = row_of<T>(model_.logits, row(level).index);
-      shift_[level] = live(level) ? field(saved, model_, Saved::kShift, row(level)) : 0.f;
-      inverse[level] = live(level) ? 1.f / field(saved, model_, Saved::kSum, row(level)) : 0.f;
+      shift_[level] = live(level) ? saved_shift(pass, row(level)) : 0.f;
+      inverse[level] = live(level) ? 1.f / saved_sum(pass, row(level)) : 0.f;
     });
   }
 
@@ -62,15 +61,15 @@ class Stack {
   MF_DEVICE Stacked emitted(Item j, Group group) const {
     struct Source {
       Logits z;
-      float log_s;
+      float cell;
     };
     const Layout& support = model_.transition.support;
     Stacked sums = fold<Stacked, kCellsInFlight>(
         support.column_start, j, group, Add{},
-        [&](int, int place) { return Source{fetch(__ldg(support.source + place)), log_s_[place]}; },
+        [&](int, int place) { return Source{fetch(__ldg(support.source + place)), cells_.at[place]}; },
         [&](int, Source source) {
           Stacked terms;
-          float s = fast_exp(source.log_s);
+          float s = cells_.s(source.cell);
           each_level([&](int level) { terms[level] = s * term(source.z, level); });
           return terms;
         });

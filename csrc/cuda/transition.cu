@@ -39,28 +39,18 @@ MF_DEVICE float side(const StructureTerm& term, Cell cell) {
   return !term.allowed || __ldg(term.allowed + cell.index) ? -1.f : 1.f;
 }
 
-MF_DEVICE void clear(float* begin, float* end) {
-  int64_t block = int64_t(blockIdx.y) * gridDim.x + blockIdx.x, blocks = int64_t(gridDim.x) * gridDim.y;
-#pragma unroll 1
-  for (int64_t i = block * blockDim.x + threadIdx.x; i < end - begin; i += blocks * blockDim.x)
-    begin[i] = 0.f;
-}
-
-MF_DEVICE void save_leak(const Forward& work) {
-  float leak = work.leak ? *work.leak : work.fixed_leak;
+MF_DEVICE void save_leak(const Pass& work) {
+  float leak = work.elbo.model.leak ? *work.elbo.model.leak : work.fixed_leak;
   if (!(leak >= 0 && leak <= 1))
     MF_REFUSE("leak must be between 0 and 1", "leak must be between 0 and 1, got %g", double(leak));
-  work.saved.header[Saved::kLeak] = leak;
-  if (work.odds) *const_cast<float*>(work.elbo.model.leak) = leak;
+  work.saved.header->leak = leak;
 }
 
-MF_KERNEL(64) normalise_kernel(const __grid_constant__ Forward work) {
+MF_KERNEL(64) normalise_kernel(const __grid_constant__ Pass work) {
   const Transition& transition = work.elbo.model.transition;
   const Layout& support = transition.support;
   const StructureTerm& term = work.elbo.structure;
   let_next_start();
-  clear(work.scratch.tickets, work.scratch.costs);
-  clear(work.saved.header + Saved::kHeader, work.saved.log_s);
   // The last thread is the likeliest to have no row.
   if (threadIdx.x == blockDim.x - 1 && blockIdx.x + blockIdx.y == 0) save_leak(work);
 
@@ -70,14 +60,10 @@ MF_KERNEL(64) normalise_kernel(const __grid_constant__ Forward work) {
   float cost = 0.f;
   sweeper.each_row([&](const SupportRow& row) {
     auto place = row.hold([&](Cell cell) { return __ldg(support.place + cell.index); });
-    auto given = row.hold([&](Cell cell) {
-      return work.odds ? load(work.odds + cell.index) : read(transition.theta, draw, cell.index);
-    });
-    auto theta = row.hold([&](Cell cell) { return work.odds ? log(given(cell)) : given(cell); });
+    auto theta = hold(row, transition.theta, draw);
     with_softmax(row, theta, [&](auto s, auto log_of) {
       row.each_cell([&](Cell cell) {
         log_s[place(cell)] = log_of(cell);
-        if (work.odds) row_of<float>(transition.theta, 0)[cell.index] = theta(cell);
         if (term.weight != 0) cost += structure_cost(s(cell), side(term, cell), term.tempering);
       });
     });
@@ -85,7 +71,7 @@ MF_KERNEL(64) normalise_kernel(const __grid_constant__ Forward work) {
   if (term.weight == 0) return;
   cost = sweeper.on_draw.sum(cost);
   if (sweeper.on_draw.lane == 0 && sweeper.draw.present)
-    work.scratch.costs[draw * work.sweep.parts + blockIdx.y] = cost / float(support.classes);
+    work.saved.costs[draw * work.sweep.parts + blockIdx.y] = cost / float(support.classes);
 }
 
 MF_KERNEL(64) theta_gradient_kernel(const __grid_constant__ ThetaGradient work) {
@@ -93,7 +79,7 @@ MF_KERNEL(64) theta_gradient_kernel(const __grid_constant__ ThetaGradient work) 
   const Layout& support = transition.support;
   const StructureTerm& term = work.elbo.structure;
   Sweeper sweeper(support, work.sweep, draws_of(work.elbo.model));
-  const float* tallies = work.tallies + sweeper.draw.index * (support.nnz + kEvidenceTotals);
+  const float* tallies = work.tallies + sweeper.draw.index * (support.nnz + kTallyTotals);
   int64_t draw = sweeper.draw.index;
   bool live = !transition.per_sample || label_of(work.elbo, sweeper.draw) != kSkipped;
   sweeper.each_row([&](const SupportRow& row) {
@@ -133,7 +119,7 @@ MF_KERNEL(64) structure_kernel(const __grid_constant__ Structure work) {
 
 }  // namespace
 
-void normalise(Queue queue, const Forward& work) { launch_sweep(normalise_kernel, queue, work); }
+void normalise(Queue queue, const Pass& work) { launch_sweep(normalise_kernel, queue, work); }
 void theta_gradient(Queue queue, const ThetaGradient& work) {
   launch_sweep(theta_gradient_kernel, queue, work, kEarly);
 }

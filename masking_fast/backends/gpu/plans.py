@@ -31,7 +31,7 @@ class Grain(NamedTuple):
     rows: int  # that a thread takes together in a dense pass with a shared theta: a stack
     cells: int  # of a row of the support, that a thread holds
     blocks: int  # at most, in a forward pass of whole rows, whose last block adds up a number from each
-    holds_rows: bool  # whether a long row is always split, so that each block can keep its part in registers
+    holds_rows: bool  # whether a long row is always split, so that each block can keep its part on the chip
 
 
 class Shape(NamedTuple):

@@ -12,7 +12,8 @@ ANY_GPU = "any"
 class Tile(NamedTuple):
     """A block of `height` rows with `lanes` threads on each, which load `depth` 16-byte vectors at a time.
 
-    All three are powers of two. A block has 32 to 512 threads, and `depth` is at most 8.
+    All three are powers of two. A block has 32 to 512 threads. In the CUDA kernels it holds
+    those vectors in shared memory, so they may take 32 KiB at most.
     """
 
     lanes: int

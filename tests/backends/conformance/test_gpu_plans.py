@@ -1,13 +1,10 @@
 """The paths that a GPU back end takes on large inputs, reached with small ones by shrinking its limits."""
 
-import copy
-
 import pytest
 import torch
-from kit import masks
+from kit import masks, modules
 from kit.compare import assert_same_bits, check, evaluate
 from kit.problems import LOSS_FEATURES, for_product
-from kit.training import assert_learned_the_same, noisy_batch, step, true_transition
 
 import masking_fast as mf
 from masking_fast.backends import GPU_NAMES, KERNELS
@@ -16,9 +13,10 @@ from masking_fast.backends.gpu.passes import Passes
 from masking_fast.backends.gpu.table import Tile
 
 LIMITS = {"MOST_BLOCKS": 3, "MOST_PARTS": 2, "LEAST_STRETCH": 40, "MOST_SPLITS": 3, "ROWS_PER_COPY": 4}
+LIMITS |= {"STRETCH_MULTIPLE": 1, "LABEL_LANES": 32, "LABEL_STRETCH": 32}
 LEAKY = {"leak": 0.05, "tensor_leak": True, "ignored": 0.2}
-TILES = sorted({tile for entry in table.read() for tile in (entry.forward, entry.backward)})
-ONE_ROW, SHORT_ROWS = Tile(32, 1, 2), Tile(4, 8, 1)
+TILES = sorted({(entry.tile, entry.bytes, entry.backend) for entry in table.read()})
+ONE_ROW, SHORT_ROWS = Tile(32, 1, 1), Tile(4, 8, 1)
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +28,7 @@ def use_tile(backend, monkeypatch):
 
     def use(tile):
         monkeypatch.setattr(plans, "dense_tile", lambda *_: tile)
-        tiles = tuple(entry._replace(forward=tile, backward=tile) for entry in table.read())
+        tiles = tuple(entry._replace(tile=tile) for entry in table.read())
         monkeypatch.setitem(KERNELS, backend.name, Passes(backend.name, KERNELS[backend.name].kernels, tiles))
 
     use(ONE_ROW)
@@ -41,9 +39,13 @@ def long_and_short_columns(classes):
     return mf.Mask.column(classes, [3]) | masks.scattered_groups(classes, 3)
 
 
-@pytest.mark.parametrize("tile", TILES, ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_each_tile_of_the_table_on_rows_of_more_than_one_step(draw, use_tile, monkeypatch, tile, dtype):
+@pytest.mark.parametrize(("tile", "itemsize", "name"), TILES, ids=str)
+def test_each_tile_of_the_table_on_rows_of_more_than_one_step(
+    backend, draw, use_tile, monkeypatch, tile, itemsize, name
+):
+    if name != backend.name:
+        pytest.skip("the other back end's tile")
+    dtype = torch.float32 if itemsize == 4 else torch.bfloat16
     monkeypatch.setattr(plans, "MOST_SPLITS", 1)
     use_tile(tile)
     classes = tile.lanes * tile.depth * 16 // dtype.itemsize + 27
@@ -53,10 +55,10 @@ def test_each_tile_of_the_table_on_rows_of_more_than_one_step(draw, use_tile, mo
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("per_sample", [False, True])
 def test_rows_split_over_blocks(draw, dtype, per_sample, reduction):
-    mask = long_and_short_columns(131)
+    mask = long_and_short_columns(531)
     problem = draw(mask, 5, dtype=dtype, per_sample=per_sample, reduction=reduction, **LEAKY)
-    problem["target"][:3] = torch.tensor([3, 130, -100])
-    problem["logits"][0, :50] = -torch.inf
+    problem["target"][:3] = torch.tensor([3, 530, -100])
+    problem["logits"][0, :200] = -torch.inf
     check(mf.masking_loss, problem)
 
 
@@ -92,20 +94,16 @@ def test_deterministic_mode_is_right_and_repeats(draw, use_tile, classes, batch)
 
 
 @pytest.mark.parametrize(
-    ("classes", "batch", "tile", "few_cells"), [(4, 40, SHORT_ROWS, plans.FEW_CELLS), (150, 4, ONE_ROW, 0)]
+    ("classes", "batch", "tile"), [(4, 40, SHORT_ROWS), (300, 5, ONE_ROW), (900, 2, ONE_ROW)]
 )
-@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
-def test_learning_from_copies_and_in_two_stages(
-    backend, use_tile, monkeypatch, classes, batch, tile, few_cells, label_smoothing
+@pytest.mark.parametrize("form", ["hard", "smoothed", "mixup"])
+def test_a_module_s_step_on_blocks_of_several_tiles_and_on_split_rows(
+    backend, use_tile, classes, batch, tile, form
 ):
-    monkeypatch.setattr(plans, "FEW_CELLS", few_cells)
     use_tile(tile)
     mask = long_and_short_columns(classes)
-    actual = mf.MaskingLoss(mask, label_smoothing=label_smoothing)
-    expected = copy.deepcopy(actual)
-    for seed in range(2):
-        logits, target = noisy_batch(true_transition(mask), batch, seed=seed)
-        step(actual, logits.to(backend.device), target.to(backend.device))
-        with mf.backend("reference"):
-            step(expected, logits, target)
-    assert_learned_the_same(actual, expected, rtol=1e-4)
+    logits, target, options = modules.batch_of(form, mask, batch, device=backend.device)
+    criterion = modules.criterion_on(mask, **options)
+    for _ in range(2):  # The first guesses wrong, and the second right.
+        modules.check_module(criterion, logits, target)
+    modules.check_votes(backend, modules.job_of(form, mask, backend.device, batch))

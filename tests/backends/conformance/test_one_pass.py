@@ -4,14 +4,13 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
-from kit import masks, problems
-from kit.compare import assert_same_bits, assert_within, check
+from kit import masks
+from kit.compare import assert_same_bits, check
+from kit.modules import batch_of, check_module, check_votes, criterion_on, job_of
 from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
-from masking_fast.backends import KERNELS, full_support, jobs, reference, rule
-from masking_fast.backends.jobs import MEAN, Elbo, LossOptions, Votes
+from masking_fast.backends import KERNELS, full_support, jobs
 
 MASKS = {
     "band": mf.Mask.tridiagonal(37),
@@ -19,63 +18,6 @@ MASKS = {
     "full": mf.Mask.full(24),
 }
 FORMS = ["hard", "smoothed", "mixup", "soft", "pixels"]
-
-
-def batch_of(form, mask, rows=13, **options):
-    """The logits, the target, and the loss's keywords."""
-    problem = problems.draw(
-        mask,
-        3 if form == "pixels" else rows,
-        positions=(3, 5) if form == "pixels" else (),
-        soft=form == "soft",
-        ignored=0.0 if form == "mixup" else 0.2,
-        weighted=True,
-        **options,
-    )
-    target = problem["target"]
-    if form == "mixup":
-        target = F.one_hot(target, mask.num_classes).float()
-        target = target.lerp(target.roll(1, 0), 0.3)
-    return (
-        problem["logits"],
-        target,
-        {"weight": problem["weight"], "label_smoothing": 0.1 * (form == "smoothed")},
-    )
-
-
-def criterion_on(mask, leak=0.05, **options):
-    start = torch.rand(mask.nnz, generator=torch.Generator().manual_seed(0)).log()
-    transition = mf.Transition(mask, reference.log_transition(start, mask.layout()).exp(), leak)
-    return mf.MaskingLoss(mask, support=mask, transition=transition, **options)
-
-
-def check_module(criterion, logits, target, **tolerances):
-    """Holds it to the op in float64, under the transition that it has now."""
-    transition, names = criterion.transition(), ("ignore_index", "reduction", "label_smoothing")
-    options = {name: getattr(criterion, name) for name in names} | {"leak": transition.leak}
-    weight = None if criterion.weight is None else criterion.weight.cpu().double()
-
-    def truth(logits):
-        theta, given = transition.values.double().log(), target.cpu()
-        return mf.masking_loss(
-            logits, given, theta, transition.support, structure_weight=0, weight=weight, **options
-        )
-
-    return check(lambda logits: criterion(logits, target), {"logits": logits}, truth=truth, **tolerances)
-
-
-def job_of(form, mask, device, rows=13):
-    logits, target, options = batch_of(form, mask, rows, device=device)
-    columns, leak = criterion_on(mask).to(device)._snapshot(logits.device)
-    settings = {"smoothing": options["label_smoothing"], "normalised": True, "votes": True}
-    return Elbo(
-        logits,
-        target,
-        columns,
-        leak,
-        None,
-        LossOptions(mask.layout(logits.device), ignore_index=-100, reduction=MEAN, **settings),
-    )
 
 
 def gradient(criterion, logits, target, factor):
@@ -146,23 +88,14 @@ def test_a_right_guess_leaves_the_backward_pass_nothing_to_write(backend, form):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("most_voters", [8192, 4])
-@torch.no_grad()
 def test_the_votes_and_their_sums(backend, monkeypatch, mask, form, most_voters):
     monkeypatch.setattr(jobs, "MOST_VOTERS", most_voters)
     monkeypatch.setattr(jobs, "VOTERS_PER_CLASS", 0)
     job = job_of(form, MASKS[mask], backend.device, rows=19)
     job.logits.mul_(2).round_()  # so that some rows tie for the top
     job.logits[0, 3], job.logits[2] = math.nan, torch.finfo(torch.float32).min
-    passes, layout = KERNELS[backend.name].elbo(job), job.options.layout
-    loss, saved, _ = passes.forward(job.logits, job.target)
-    expected = reference.votes(job)
-    assert len(expected.top) == job.voters <= most_voters
-    torch.testing.assert_close(Votes.read(saved, job.voters), expected)
-
-    evidence, counted = job.leak.new_ones(2, rule.evidence_size(layout))
-    passes.backward(job.logits, job.target, saved, torch.ones_like(loss), ["logits"], evidence=evidence)
-    rule.count(expected, layout, counted)
-    assert_within(evidence, counted.double(), 1e-5 * counted, "evidence")
+    assert job.voters <= most_voters
+    check_votes(backend, job)
 
 
 def test_autograd_takes_the_gradient_over_with_no_copy(backend):

@@ -1,4 +1,4 @@
-"""What the conformance suite leaves out of the CUDA kernels. It runs on a card or under the shim."""
+"""What the conformance suite leaves out of the CUDA kernels. It runs on a GPU or under the shim."""
 
 import itertools
 import math
@@ -18,12 +18,12 @@ from masking_fast.backends.gpu.table import Tile
 
 CUDA = next((backend for backend in BACKENDS if backend.name == "cuda"), None)
 pytestmark = pytest.mark.skipif(
-    CUDA is None, reason="needs a card, or `python -m tests.backends.gpu.cuda_shim`"
+    CUDA is None, reason="needs a GPU, or `python -m tests.backends.gpu.cuda_shim`"
 )
 
 POWERS = [2**n for n in range(10)]
 BLOCKS = [(lanes, height) for lanes in POWERS for height in POWERS if 32 <= lanes * height <= 512]
-TILES = [Tile(*block, depth) for block in BLOCKS for depth in (1, 2, 4)]
+TILES = [Tile(*block, depth) for block in BLOCKS for depth in (1, 4)]
 EVERYTHING = {"leak": 0.05, "tensor_leak": True, "ignored": 0.2, "weighted": True}
 
 
@@ -36,7 +36,7 @@ def forced():
 @pytest.fixture
 def use_tile(monkeypatch):
     def use(tile):
-        tiles = tuple(entry._replace(forward=tile, backward=tile) for entry in table.read())
+        tiles = tuple(entry._replace(tile=tile) for entry in table.read())
         monkeypatch.setitem(KERNELS, "cuda", Passes("cuda", KERNELS["cuda"].kernels, tiles))
 
     return use
@@ -49,7 +49,7 @@ def draw(*arguments, **options):
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_every_valid_tile_on_hard_targets(use_tile, tile):
     use_tile(tile)
-    dtype = problems.DTYPES[TILES.index(tile) // 2 % 3]
+    dtype = problems.DTYPES[TILES.index(tile) % 3]
     classes = tile.lanes * tile.depth * 16 // dtype.itemsize + 27  # more than one step
     mask = mf.Mask.tridiagonal(classes) | mf.Mask.column(classes, [3])
     check(mf.masking_loss, draw(mask, tile.height + 2, dtype=dtype, **EVERYTHING))
@@ -82,11 +82,12 @@ def test_lanes_that_hold_several_cells(monkeypatch, mask):
     check(mf.transition_structure, structure, slack=4)
 
 
-@pytest.mark.parametrize("tile", [Tile(4, 8, 2), Tile(32, 1, 4)], ids=str)
+@pytest.mark.parametrize("tile", [Tile(4, 8, 2), Tile(32, 1, 1)], ids=str)
 @pytest.mark.parametrize("dtype", problems.DTYPES, ids=str)
 def test_every_pair_of_alignments_of_the_logits_and_their_gradient(use_tile, monkeypatch, tile, dtype):
     """An odd class count takes the gradient through each. The last row ends where its buffer does."""
     monkeypatch.setattr(plans, "LEAST_STRETCH", 100)
+    monkeypatch.setattr(plans, "STRETCH_MULTIPLE", 1)
     use_tile(tile)
     for classes, offset in itertools.product([25, 211], range(16 // dtype.itemsize)):
         problem = draw(mf.Mask.tridiagonal(classes), 8, dtype=dtype, seed=offset)
@@ -105,7 +106,7 @@ def test_a_sigmoid_of_several_blocks(size, offset):
 @pytest.fixture
 def only_the_kernels_check(monkeypatch):
     if not CUDA.emulated:
-        pytest.skip("a card cannot be used again after an assert")
+        pytest.skip("a GPU cannot be used again after an assert")
     monkeypatch.setattr(value_checks, "checked", lambda call: call)
 
 

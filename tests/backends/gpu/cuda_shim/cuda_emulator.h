@@ -1,8 +1,9 @@
-// Stands in for csrc/cuda/card.h and for CUDA's built-in names, so that the kernels compile for the CPU.
+// Stands in for csrc/cuda/device.h and for CUDA's built-in names, so that the kernels compile for the CPU.
 #pragma once
 
 #include <atomic>
 #include <cfloat>
+#include <utility>
 
 #include "halves.h"
 #include "scheduler.h"
@@ -34,6 +35,27 @@ inline float flushed(float x) { return fabsf(x) < FLT_MIN ? 0.f : x; }
 inline void check_alignment(const void* vector) {
   if (reinterpret_cast<uintptr_t>(vector) % sizeof(uint4)) fail("a vector is misaligned");
 }
+
+// Those of the running launch, which runs on one thread of the host.
+inline thread_local size_t slot_bytes;
+
+// The running thread's copies that are still on their way.
+struct Copies {
+  static constexpr int kMost = 32;
+  std::pair<uint4*, uint4> items[kMost];
+  int count = 0;
+
+  void emplace_back(uint4* slot, uint4 bits) {
+    for (auto& item : *this)
+      if (item.first == slot) fail("two copies to one slot are on their way at once");
+    items[count++] = {slot, bits};
+  }
+  auto begin() -> decltype(&items[0]) { return items; }
+  auto end() -> decltype(&items[0]) { return items + count; }
+  void clear() { count = 0; }
+};
+
+inline Copies& copies() { return *static_cast<Copies*>(own_memory()); }
 
 }  // namespace emulator
 
@@ -73,14 +95,14 @@ T __ldcg(const T* from) {
   return *from;
 }
 
-// A card's atomic sums in global memory drop subnormal numbers.
+// A GPU's atomic sums in global memory drop subnormal numbers.
 inline float atomicAdd(float* to, float x) {
   return std::atomic_ref(*to).fetch_add(emulator::flushed(x), std::memory_order_relaxed);
 }
 
 namespace mf::gpu {
 
-// As rough as a card's may be: off by up to two units in the last place, and always the same for one x.
+// As rough as a GPU's may be: off by up to two units in the last place, and always the same for one x.
 inline float fast_exp2(float x) {
   float y = emulator::flushed(exp2f(x));
   if (x == 0 || !std::isnormal(y)) return y;
@@ -100,15 +122,38 @@ inline uint4 load_vector(const void* from) {
   return *static_cast<const uint4*>(from);
 }
 
+// A copy arrives as late as it may, and until then its slot holds NaNs.
+inline void start_copy(uint4* slot, const void* from) {
+  emulator::copies().emplace_back(slot, load_vector(from));
+  *slot = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline void await_copies() {
+  for (auto [slot, bits] : emulator::copies()) *slot = bits;
+  emulator::copies().clear();
+}
+
 inline void store_vector(void* to, uint4 bits) {
   emulator::check_alignment(to);
   *static_cast<uint4*>(to) = bits;
 }
 
-inline float count_releasing(float* counter) {
+inline uint64_t count_releasing(uint64_t* counter) {
   emulator::signal(counter);
-  return atomicAdd(counter, 1.f);
+  return std::atomic_ref(*counter).fetch_add(1, std::memory_order_relaxed);
 }
+
+inline uint64_t replace_if(uint64_t* word, uint64_t expected, uint64_t with) {
+  std::atomic_ref(*word).compare_exchange_strong(expected, with, std::memory_order_relaxed);
+  return expected;
+}
+
+inline uint32_t load_relaxed(uint32_t* from) { return std::atomic_ref(*from).load(std::memory_order_relaxed); }
+inline void store_relaxed(uint32_t* to, uint32_t word) { std::atomic_ref(*to).store(word, std::memory_order_relaxed); }
+
+// Blocks run one after another, so waiting for one would not help.
+constexpr int kPatience = 0;
+inline void pause() {}
 
 template <class T>
 T& shared() {
@@ -116,10 +161,22 @@ T& shared() {
   return *static_cast<T*>(emulator::shared_memory(&key, sizeof(T)));
 }
 
+inline uint4* shared_slots() {
+  static char key;
+  return static_cast<uint4*>(emulator::shared_memory(&key, emulator::slot_bytes));
+}
+
 template <class Work>
-void launch(void (*kernel)(Work), Queue, int blocks, int parts, int threads, const Work& work,
-            Start = kInTurn) {
-  emulator::run(blocks, parts, threads, [&] { kernel(work); });
+void launch(void (*kernel)(Work), Queue, int across, int down, int threads, const Work& work,
+            Start = kInTurn, int slots_per_thread = 0) {
+  emulator::slot_bytes = threads * slots_per_thread * sizeof(uint4);
+  if (emulator::slot_bytes > 46 * 1024) emulator::fail("a block asks for too much shared memory");
+  emulator::run(across, down, threads, [&] {
+    emulator::Copies copies;
+    emulator::own_memory() = &copies;
+    kernel(work);
+    if (copies.count) emulator::fail("a thread has ended with a copy on its way");
+  });
 }
 
 }  // namespace mf::gpu

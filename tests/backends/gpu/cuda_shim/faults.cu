@@ -13,7 +13,9 @@ namespace {
 constexpr int kBlocks = 2, kThreads = 64;
 
 struct Job {
-  float *out, *tickets, *parts;
+  float* out;
+  uint64_t* tickets;
+  float* parts;
   bool faulty;
 };
 
@@ -80,7 +82,8 @@ const std::map<std::string, void (*)(Job)> kKernels = {
 }  // namespace
 
 int main(int, char** arguments) {
-  std::vector<float> out(1), tickets(1), parts(8);
+  std::vector<float> out(1), parts(8);
+  std::vector<uint64_t> tickets(1);
   Job job{out.data(), tickets.data(), parts.data(), std::string(arguments[2]) == "faulty"};
   launch(kKernels.at(arguments[1]), Queue{}, kBlocks, 1, kThreads, job);
   printf("result %g\n", fabs(out[0]));

@@ -41,7 +41,7 @@ struct Block {
 struct Thread {
   Fiber fiber{serve};
   Position position;
-  void* counter;
+  void *counter, *own;
 };
 
 // Blocks take their threads from here in turn. A race between blocks that had the same ones goes unseen.
@@ -169,6 +169,8 @@ void* shared_memory(const void* key, size_t bytes) {
   Unwatched unwatched;
   return launch->blocks.back().shared.try_emplace(key, bytes, 0xff).first->second.data();
 }
+
+void*& own_memory() { return launch->running->own; }
 
 void signal(void* counter) { release(launch->running->counter = counter); }
 

@@ -38,6 +38,9 @@ uint32_t shuffle(uint32_t value, int lane, Line);
 // The block's memory for `key`. It starts as NaNs.
 void* shared_memory(const void* key, size_t bytes);
 
+// A pointer that belongs to the running thread.
+void*& own_memory();
+
 // A release on `counter`. The thread's next `fence` acquires what was released there.
 void signal(void* counter);
 void fence();

@@ -1,4 +1,4 @@
-// All that only a real card has: PTX, shared memory, asserts and launches. tests/backends/gpu/cuda_shim stands
+// All that only a real GPU has: PTX, shared memory, asserts and launches. tests/backends/gpu/cuda_shim stands
 // in for this file, and for CUDA's built-in names.
 #pragma once
 
@@ -20,7 +20,7 @@
 // A kernel with at most this many registers for a thread, out of a multiprocessor's 65536. A block must fit.
 #define MF_KERNEL(registers) __global__ void __launch_bounds__(65536 / (registers) / 128 * 128, 1)
 
-// Stops the card with a device-side assert, having printed the value at fault.
+// Stops the GPU with a device-side assert, having printed the value at fault.
 #define MF_REFUSE(fault, format, ...) \
   (printf("masking-fast: " format "\n", __VA_ARGS__), assert(false && fault))
 
@@ -66,6 +66,24 @@ MF_DEVICE void await_previous() {
 
 MF_DEVICE uint4 load_vector(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
 
+// Starts to copy 16 bytes to shared memory. The same thread may read them after await_copies.
+MF_DEVICE void start_copy(uint4* slot, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               :
+               : "r"(uint32_t(__cvta_generic_to_shared(slot))), "l"(__cvta_generic_to_global(from))
+               : "memory");
+#else
+  *slot = load_vector(from);
+#endif
+}
+
+MF_DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
 MF_DEVICE void store_vector(void* to, uint4 bits) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
                :
@@ -75,20 +93,46 @@ MF_DEVICE void store_vector(void* to, uint4 bits) {
 
 // Adds 1 and returns the count before, once the thread's writes are visible to every block. Unlike
 // __threadfence, it leaves the first-level cache to the blocks that are still at work.
-MF_DEVICE float count_releasing(float* counter) {
-  float before;
-  asm volatile("atom.release.gpu.global.add.f32 %0, [%1], 0f3F800000;"
-               : "=f"(before)
+MF_DEVICE uint64_t count_releasing(uint64_t* counter) {
+  uint64_t before;
+  asm volatile("atom.release.gpu.global.add.u64 %0, [%1], 1;"
+               : "=l"(before)
                : "l"(__cvta_generic_to_global(counter))
                : "memory");
   return before;
 }
+
+// Returns what was there.
+MF_DEVICE uint64_t replace_if(uint64_t* word, uint64_t expected, uint64_t with) {
+  return atomicCAS(reinterpret_cast<unsigned long long*>(word), expected, with);
+}
+
+// For a word that blocks share while they run. Neither orders any other access.
+MF_DEVICE uint32_t load_relaxed(const uint32_t* from) {
+  uint32_t word;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(__cvta_generic_to_global(from)) : "memory");
+  return word;
+}
+
+MF_DEVICE void store_relaxed(uint32_t* to, uint32_t word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" : : "l"(__cvta_generic_to_global(to)), "r"(word) : "memory");
+}
+
+// How often a thread looks for another block's word before it gives up: for about a quarter of a millisecond.
+constexpr int kPatience = 512;
+MF_DEVICE void pause() { __nanosleep(64); }
 
 // The block's shared memory.
 template <class T>
 MF_DEVICE T& shared() {
   __shared__ T memory;
   return memory;
+}
+
+// The shared memory whose size the launch sets.
+MF_DEVICE uint4* shared_slots() {
+  extern __shared__ uint4 slots[];
+  return slots;
 }
 
 inline void check(cudaError_t status, const char* action) {
@@ -98,7 +142,7 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
-// Whether the code that this device runs has await_previous. A new card may be running older code.
+// Whether the code that this device runs has await_previous. A new GPU may be running older code.
 inline bool can_start_early(const void* kernel, int device) {
   thread_local int asked = -1;
   thread_local cudaFuncAttributes code;
@@ -109,8 +153,8 @@ inline bool can_start_early(const void* kernel, int device) {
 // This runtime is not torch's, but both read the thread's context from the driver. A thread that has none
 // yet, such as autograd's, is given that of the device which torch takes for current.
 template <class Work>
-void launch(void (*kernel)(Work), Queue queue, int blocks, int parts, int threads, const Work& work,
-            Start start = kInTurn) {
+void launch(void (*kernel)(Work), Queue queue, int across, int down, int threads, const Work& work,
+            Start start = kInTurn, int slots_per_thread = 0) {
   int current;
   check(cudaGetDevice(&current), "find the current device");
   if (current != queue.device) check(cudaSetDevice(queue.device), "select the device");
@@ -118,13 +162,15 @@ void launch(void (*kernel)(Work), Queue queue, int blocks, int parts, int thread
   auto* code = reinterpret_cast<const void*>(kernel);
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{dim3(blocks, parts),
+  cudaLaunchConfig_t config{dim3(across, down),
                             dim3(threads),
-                            0,
+                            threads * slots_per_thread * sizeof(uint4),
                             static_cast<cudaStream_t>(queue.stream),
                             &early,
                             start == kEarly && can_start_early(code, queue.device)};
-  check(cudaLaunchKernelExC(&config, code, arguments), "launch a kernel");
+  cudaError_t status = cudaLaunchKernelExC(&config, code, arguments);
+  if (current != queue.device) cudaSetDevice(current);
+  check(status, "launch a kernel");
 }
 
 }  // namespace mf::gpu
