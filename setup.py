@@ -92,11 +92,17 @@ def cuda_recipe() -> Recipe:
     return Recipe(objects, ["-shared", *runtime, "-Wl,--exclude-libs,ALL"], advice)
 
 
+def default_targets() -> str:
+    """From the T4 to Blackwell, less those that this nvcc is too old for."""
+    known = subprocess.run([*NVCC, "--list-gpu-code"], capture_output=True, text=True).stdout.split()
+    return " ".join(name for name in ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120") if name in known)
+
+
 def cuda_targets() -> list[str]:
-    text = os.environ.get("MASKING_FAST_CUDA_ARCHS", "").strip() or "80 90"
+    text = os.environ.get("MASKING_FAST_CUDA_ARCHS", "").strip() or default_targets()
     names = [name.removeprefix("sm_").replace(".", "") for name in re.split(r"[\s,;]+", text)]
-    if not all(name.isdecimal() and int(name) >= 80 for name in names):
-        raise OptionError(f"MASKING_FAST_CUDA_ARCHS must list capabilities from 80 up, got {text!r}")
+    if not all(name.isdecimal() and int(name) >= 75 for name in names):
+        raise OptionError(f"MASKING_FAST_CUDA_ARCHS must list capabilities from 75 up, got {text!r}")
     numbers = sorted(set(map(int, names)))
     flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
     return [*flags, f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}"]

@@ -40,6 +40,12 @@ def describe(folder, device):
     record.append(folder, "machine", **facts, python=platform.python_version(), **versions, date=today)
 
 
+def available_backends():
+    from masking_fast import backends  # Not sooner: `describe` runs before the kernels are built.
+
+    return [name for name in backends.GPU_NAMES if backends.status()[name]["available"]]
+
+
 def replayed(step, device, repeats=10):
     """`step` as a CUDA graph, which leaves the host's work out, and how many steps one replay makes."""
     if device.type != "cuda":

@@ -11,16 +11,12 @@ import torch.nn.functional as F
 import masking_fast as mf
 from benchmarks import contestants
 from benchmarks.card import cases, record
-from benchmarks.card.device import compile_ahead, peak_bytes, seconds, workers
+from benchmarks.card.device import available_backends, compile_ahead, peak_bytes, seconds, workers
 from benchmarks.inputs import SMOOTHING, Inputs
 from masking_fast import backends
 
 # The peers are compiled ahead on a busy card. Their tiles must be picked again, once it is quiet.
 torch._inductor.config.autotune_local_cache = False
-
-
-def available_backends():
-    return [name for name in backends.GPU_NAMES if backends.status()[name]["available"]]
 
 
 def build(name, case, inputs):

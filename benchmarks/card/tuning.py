@@ -1,71 +1,70 @@
-"""Tries tiles on the card, and writes the fastest into the table, the faster back end first."""
+"""Tries tiles on the GPU, and writes the fastest into the table, the faster back end first."""
 
 from functools import partial
 from itertools import product
 
 import torch
 
+import masking_fast as mf
 from benchmarks.card import record
-from benchmarks.card.device import compile_ahead, seconds, workers
-from benchmarks.card.speed import available_backends
-from benchmarks.cases import Case
-from benchmarks.inputs import ALPHA, BETA, LEAK, Inputs
+from benchmarks.card.device import available_backends, compile_ahead, seconds, workers
 from masking_fast.backends import GPU_NAMES, KERNELS
 from masking_fast.backends.gpu import table
-from masking_fast.backends.gpu.passes import Passes, card_of
+from masking_fast.backends.gpu.passes import Passes, architecture
 from masking_fast.backends.gpu.table import Entry, Tile
-from masking_fast.backends.jobs import REDUCTIONS, Elbo
+from masking_fast.backends.jobs import MEAN, Elbo, LossOptions
 from masking_fast.mask import MAX_CELLS
 
-DTYPES = {2: "bfloat16", 4: "float32"}
-LOGITS, MOST_ROWS = 2**29, 2**23  # enough to outgrow any cache, and to hide the host's work
+DTYPES = {2: torch.bfloat16, 4: torch.float32}
+LOGITS, MOST_ROWS = 2**28, 2**23  # enough to outgrow any cache, and to hide the host's work
 # The longest row of each entry, and the length that it is tuned on. The benchmarks use none of these.
-LENGTHS = {16: 12, 128: 90, 256: 230, 512: 450, 1024: 900, 2048: 1800, 8192: 6001, 32_768: 24_000}
-LENGTHS |= {MAX_CELLS: 100_003}
-HANDICAPS = {"triton": 1.05, "cuda": 1.0}  # Triton's launches cost the host twice as much
+LENGTHS = {16: 12, 32: 27, 64: 56, 128: 90, 256: 232, 512: 450, 1024: 904, 2048: 1800, 4096: 3600}
+LENGTHS |= {8192: 6001, 16_384: 13_000, MAX_CELLS: 100_003}
+DEPTHS = {"cuda": (1, 2, 4, 8, 16), "triton": (4, 8)}
+MOST_VECTORS = 2048  # of a block
+HANDICAPS = {"triton": 1.05, "cuda": 1.0}  # Triton's launches cost the host more
 TIE = 1.012
-WANTED = True, False, True, False, False
 
 
-def candidates(classes, itemsize):
-    """Tiles that waste at most half their lanes on such a row, and take it in few steps if they can."""
-    vectors = -(-classes * itemsize // 16)
-    for threads, lanes, depth in product((128, 256, 512), (2**n for n in range(10)), (1, 2, 4)):
-        fits = min(vectors // 8, 512) <= lanes * depth < 2 * vectors and (depth == 4 or vectors <= 64)
-        if fits and (threads == lanes or lanes < threads <= 256):
+def candidates(name, longest, itemsize):
+    """The tiles that just hold such a row, or if none can, the largest."""
+    vectors = longest * itemsize // 16
+    for threads, depth in product((128, 256, 512), DEPTHS[name]):
+        lanes = min(max(vectors // depth, 1), threads)
+        holds = (
+            lanes * depth == vectors
+            and (depth >= 4 or vectors <= 16)
+            and (threads <= 256 or lanes == threads)
+        )
+        if threads * depth <= MOST_VECTORS and (holds or (vectors > lanes * depth >= MOST_VECTORS // 2)):
             yield Tile(lanes, threads // lanes, depth)
 
 
-def make_call(rows, classes, itemsize, device):
-    inputs = Inputs.of(Case(rows, classes, DTYPES[itemsize]), device)
-    tensors = inputs.logits.detach(), inputs.target, inputs.theta.detach(), torch.tensor(LEAK), None
-    settings = ALPHA, BETA, 0.0, -100, 0.0, REDUCTIONS["mean"], 1.0, None
-    return Elbo(*tensors, inputs.mask.layout(inputs.logits.device), None, *settings)
+def make_job(rows, classes, itemsize, device):
+    layout = mf.Mask.tridiagonal(classes).layout(device)
+    logits = torch.empty(rows, classes, dtype=DTYPES[itemsize], device=device).normal_(std=2)
+    target, columns = torch.randint(classes, (rows,), device=device), torch.rand(layout.nnz, device=device)
+    options = LossOptions(layout, ignore_index=-100, reduction=MEAN, normalised=True, votes=True)
+    return Elbo(logits, target, columns, columns.new_full((), 0.02), None, options)
 
 
-def steps_of(name, tile, call):
-    """The forward and the backward pass of a back end that has this one tile."""
-    only = Entry(table.ANY_CARD, call.logits.itemsize, MAX_CELLS, name, tile, tile)
-    passes = Passes(name, KERNELS[name].kernels, (only,))
-    loss, saved = passes.elbo_forward(call)
-    return {
-        "forward": partial(passes.elbo_forward, call),
-        "backward": partial(passes.elbo_backward, call, saved, torch.ones_like(loss), WANTED),
-    }
+def forward_of(name, tile, job):
+    """The one pass of a back end that has this one tile."""
+    only = Entry(table.ANY_GPU, job.logits.itemsize, MAX_CELLS, name, tile)
+    passes = Passes(name, KERNELS[name].kernels, (only,)).elbo(job)
+    return partial(passes.forward, job.logits, job.target, job.leak.new_tensor([1.0, 0.0]))
 
 
-def _compile(job, device):
-    itemsize, tile = job
-    steps_of("triton", tile, make_call(4, 64, itemsize, device))["backward"]()
+def _compile(item, device):
+    itemsize, longest, tile = item
+    forward_of("triton", tile, make_job(4096, LENGTHS[longest], itemsize, device))()
 
 
 def warm(folder, device):
-    jobs = {
-        (size, tile)
-        for size, length in product(DTYPES, LENGTHS.values())
-        for tile in candidates(length, size)
-    }
-    compile_ahead(partial(_compile, device=device), jobs, workers(device, 8 * 2**30))
+    items = [
+        (size, n, tile) for size, n in product(DTYPES, LENGTHS) for tile in candidates("triton", n, size)
+    ]
+    compile_ahead(partial(_compile, device=device), items, workers(device, 8 * 2**30))
 
 
 def pick(times):
@@ -74,39 +73,40 @@ def pick(times):
     return min(tied, key=lambda tile: (tile.lanes * tile.height, tile.height, -tile.depth))
 
 
-def best_entries(longest, call, folder, device):
+def best_entries(longest, job, folder, device, names):
     """One for each back end. Every tile must give the results of the first before its time counts."""
-    classes, itemsize, expected, found = call.layout.classes, call.logits.itemsize, None, []
-    tiles = list(candidates(classes, itemsize))[: None if device.type == "cuda" else 2]
-    for name in available_backends():
-        times = {}
-        for tile in tiles:
-            steps = steps_of(name, tile, call)
-            results = steps["forward"]()[0], steps["backward"]()[0][-1000:] * len(call.logits)
+    classes, itemsize, expected, found = job.options.layout.classes, job.logits.itemsize, None, []
+    for name in names:
+        tiles = list(candidates(name, longest, itemsize))[: None if device.type == "cuda" else 2]
+        steps = {tile: forward_of(name, tile, job) for tile in tiles}
+        for step in steps.values():
+            loss, _, grad_logits = step()
+            results = loss, grad_logits[-1000:] * job.rows
             expected = expected or results
             torch.testing.assert_close(results, expected, rtol=2e-2, atol=1e-5)
-            times[tile] = seconds(steps, device, replay=False, turns=1)
+        times = seconds(steps, device, replay=False, turns=2)
+        for tile, time in times.items():
             record.append(
-                folder, "tile", backend=name, bytes=itemsize, classes=classes, tile=str(tile), **times[tile]
+                folder, "tile", backend=name, bytes=itemsize, classes=classes, tile=str(tile), seconds=time
             )
-        best = {
-            way: pick({tile: time[way] for tile, time in times.items()}) for way in ("forward", "backward")
-        }
-        entry = Entry(card_of(device), itemsize, longest, name, *best.values())
-        found.append((HANDICAPS[name] * sum(times[tile][way] for way, tile in best.items()), entry))
+        if times:
+            best = pick(times)
+            found.append(
+                (HANDICAPS[name] * times[best], Entry(architecture(device), itemsize, longest, name, best))
+            )
     return [entry for _, entry in sorted(found)]
 
 
 def run(folder, device):
-    """The package's table changes only after a sweep of both back ends on a card, if no test failed."""
-    on_card, tuned = device.type == "cuda", []
-    others = [entry for entry in table.read() if entry.card != card_of(device)]
-    for itemsize, (longest, classes) in product(DTYPES, list(LENGTHS.items())[: None if on_card else 1]):
-        rows = min(LOGITS // classes, MOST_ROWS) if on_card else 5
-        tuned += best_entries(longest, make_call(rows, classes, itemsize, device), folder, device)
+    """The package's table changes only after a sweep of both back ends on a GPU, if no test failed."""
+    on_gpu, tuned, names = device.type == "cuda", [], available_backends()
+    others = [entry for entry in table.read() if entry.gpu != architecture(device)]
+    for itemsize, (longest, classes) in product(DTYPES, list(LENGTHS.items())[: None if on_gpu else 1]):
+        rows = min(LOGITS // classes, MOST_ROWS) if on_gpu else 5
+        tuned += best_entries(longest, make_job(rows, classes, itemsize, device), folder, device, names)
         table.write(others + tuned, folder / table.PATH.name)
     failed = any(
         stage["outcome"] == "FAILED" for stage in record.read(folder, "stage") if stage["name"] == "test"
     )
-    if on_card and not failed and available_backends() == list(GPU_NAMES):
+    if on_gpu and not failed and names == list(GPU_NAMES):
         table.write(others + tuned, table.PATH)

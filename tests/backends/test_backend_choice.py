@@ -7,6 +7,7 @@ import torch
 from kit.backends import Backend
 from kit.compare import evaluate
 from kit.errors import raises_naming
+from kit.modules import job_of
 from kit.problems import draw, in_float64, leaves, map_tensors
 from torch.utils.checkpoint import checkpoint
 
@@ -107,12 +108,14 @@ def test_unknown_names():
 
 
 def test_checkpointing_does_not_hand_one_back_end_what_another_saved(monkeypatch):
-    def other_layout(call, forward=cpu.elbo_forward):
-        loss, saved = forward(call)
-        return loss, saved.flip(0)
+    kind = type(cpu.elbo(job_of("hard", mf.Mask.tridiagonal(5), "cpu")))
+
+    def other_layout(*arguments, forward=kind.forward):
+        loss, saved, grad_logits = forward(*arguments)
+        return loss, saved.flip(0), grad_logits
 
     logits, expected = PROBLEM["logits"].clone().requires_grad_(), gradient()
     loss = checkpoint(lambda z: mf.masking_loss(**PROBLEM | {"logits": z}), logits, use_reentrant=False)
-    monkeypatch.setattr(cpu, "elbo_forward", other_layout)
+    monkeypatch.setattr(kind, "forward", other_layout)
     loss.backward()
     assert torch.equal(logits.grad, expected)

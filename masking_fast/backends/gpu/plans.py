@@ -138,6 +138,11 @@ def plan(shape: Shape, tile: Tile, grain: Grain, multiprocessors: int, ordered: 
         splits = _cover(shape.classes, held) if grain.holds_rows else BUSY_BLOCKS // shape.rows
         # A row's blocks wait for each other, so the GPU must have space for all of them at once.
         splits = _within(splits, 1, min(_most_splits(shape.classes), multiprocessors))
+    if grain.holds_rows and not planes:  # Slots that no row fills would only take shared memory.
+        vectors = _cover(
+            _cover(shape.classes, splits * STRETCH_MULTIPLE) * STRETCH_MULTIPLE * shape.itemsize, VECTOR_BYTES
+        )
+        tile = tile._replace(depth=min(tile.depth, _cover(vectors, tile.lanes)))
     forward = _grid(shape, tile, stack, splits, most if splits > 1 else min(grain.blocks, most))
 
     pitch = shape.nnz + TOTALS

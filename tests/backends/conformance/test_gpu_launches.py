@@ -1,20 +1,19 @@
-"""What a step asks of a card: few launches, nothing read back, and the same under torch.compile."""
+"""What a step asks of a GPU: few launches, nothing read back, and the same under torch.compile."""
 
 import copy
 
 import pytest
 import torch
 from kit.compare import check
+from kit.modules import batch_of, job_of
 from kit.training import assert_learned_the_same, noisy_batch, step, true_transition
 from torch.profiler import ProfilerActivity, profile
 
 import masking_fast as mf
 from masking_fast.backends import GPU_NAMES, KERNELS
-from masking_fast.backends.gpu import passes, plans
-from masking_fast.backends.gpu.kernels import Kernels
+from masking_fast.backends.gpu import passes
 
 MASK = mf.Mask.tridiagonal(10)
-METHODS = [name for name in vars(Kernels) if not name.startswith("_")]
 # The operators that launch nothing. A `to` that copies shows as `_to_copy` too.
 FREE = {
     "to",
@@ -27,6 +26,7 @@ FREE = {
     "select",
     "as_strided",
     "detach",
+    "expand",
 }
 
 
@@ -38,14 +38,16 @@ def gpu_only(backend):
 
 @pytest.fixture
 def launches(backend, monkeypatch):
-    """Runs a function with its kernels left out, and lists them and the operators that it ran."""
+    """Runs a function with its kernels left out, and lists their passes and the operators that it ran."""
+    kernels = KERNELS[backend.name]
+    kind = type(kernels.elbo(job_of("hard", MASK, backend.device)).launches)
 
     def record(function):
         called = []
         with monkeypatch.context() as patch:
-            for name in METHODS:
-                patch.setattr(KERNELS[backend.name].kernels, name, lambda *_, name=name: called.append(name))
-            patch.setattr(passes.value_checks, "checked", lambda call: call)  # An emulator's extra check.
+            for name in ("forward", "backward"):
+                patch.setattr(kind, name, lambda *_, name=name: called.append(name))
+            patch.setattr(passes.value_checks, "checked", lambda job: job)  # An emulator's extra check.
             torch._C._set_deterministic_algorithms(False)  # It fills fresh tensors.
             with profile(activities=[ProfilerActivity.CPU]) as seen:
                 function()
@@ -55,28 +57,19 @@ def launches(backend, monkeypatch):
     return record
 
 
-@pytest.mark.parametrize(("few_cells", "updates"), [(plans.FEW_CELLS, 1), (0, 2)])
-def test_a_learning_step_is_two_launches_forward_one_back_and_at_most_two_more(
-    backend, launches, monkeypatch, few_cells, updates
-):
-    monkeypatch.setattr(plans, "FEW_CELLS", few_cells)
-    planned = KERNELS[backend.name]
-    monkeypatch.setitem(KERNELS, backend.name, passes.Passes(backend.name, planned.kernels, planned.tiles))
-    mask = mf.Mask.tridiagonal(200)
-    criterion, one = mf.MaskingLoss(mask), torch.ones((), device=backend.device)
-    logits, target = noisy_batch(true_transition(mask), 4, device=backend.device)
+@pytest.mark.parametrize("form", ["hard", "smoothed", "mixup", "pixels"])
+def test_most_learning_steps_are_one_call_each_way_and_no_operator(backend, launches, form):
+    logits, target, options = batch_of(form, MASK, device=backend.device)
+    criterion, one = mf.MaskingLoss(MASK, **options), torch.ones((), device=backend.device)
     step(criterion, logits.requires_grad_(), target)
-    kernels, operators = launches(lambda: torch.autograd.grad(criterion(logits, target), logits, one))
-    assert kernels == ["hard_forward", "hard_backward", *["update"] * updates]
-    assert set(operators) <= {"item", "_local_scalar_dense"}  # the learner's handle, which is on the CPU
-    assert len(operators) == 2
+    seen = [launches(lambda: torch.autograd.grad(criterion(logits, target), logits, one)) for _ in range(2)]
+    assert (["forward", "backward"], []) in seen  # The other may refresh the transition.
 
 
-def test_the_forward_pass_of_the_op_is_two_launches(draw, launches, soft):
+def test_the_forward_pass_of_the_op_is_one_call(draw, launches, soft):
     problem = draw(MASK, 4, soft=soft, per_sample=True, weighted=True, wider=True)
     mf.masking_loss(**problem)
-    second = "dense_forward" if soft else "hard_forward"
-    assert launches(lambda: mf.masking_loss(**problem)) == ([second], [])
+    assert launches(lambda: mf.masking_loss(**problem)) == (["forward"], [])
 
 
 def test_compiled_ops_and_modules_run_these_kernels(backend, draw, launches):
@@ -84,7 +77,7 @@ def test_compiled_ops_and_modules_run_these_kernels(backend, draw, launches):
     op = torch.compile(mf.masking_loss, fullgraph=True, backend="aot_eager", dynamic=True)
     for batch in (3, 5):
         check(op, draw(MASK, batch, leak=0.1), truth=mf.masking_loss)
-    assert launches(lambda: op(**draw(MASK, 5, leak=0.1)))[0] == ["hard_forward"]
+    assert launches(lambda: op(**draw(MASK, 5, leak=0.1)))[0] == ["forward"]
 
     actual = mf.MaskingLoss(MASK)
     expected, module = copy.deepcopy(actual), torch.compile(actual, fullgraph=True, backend="aot_eager")

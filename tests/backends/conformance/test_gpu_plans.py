@@ -40,7 +40,7 @@ def long_and_short_columns(classes):
 
 
 @pytest.mark.parametrize(("tile", "itemsize", "name"), TILES, ids=str)
-def test_each_tile_of_the_table_on_rows_of_more_than_one_step(
+def test_each_tile_of_the_table_on_rows_of_two_steps(
     backend, draw, use_tile, monkeypatch, tile, itemsize, name
 ):
     if name != backend.name:

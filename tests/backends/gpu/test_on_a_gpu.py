@@ -1,4 +1,4 @@
-"""What only a card can show: streams, graphs, asserts, other devices and real sizes. Skipped without one."""
+"""What only a GPU can show: streams, graphs, asserts, other devices and real sizes. Skipped without one."""
 
 import copy
 import subprocess
@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from kit import modules
 from kit.compare import assert_same_bits, check, evaluate
 from kit.problems import LOSS_FEATURES, draw
 from kit.training import assert_learned_the_same, noisy_batch, step, true_transition
@@ -17,9 +18,9 @@ MASK = mf.Mask.tridiagonal(1001)
 
 
 @pytest.fixture(autouse=True)
-def card(backend):
+def gpu(backend):
     if backend.device != "cuda":
-        pytest.skip("needs a card")
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def taught(data):
 
 
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
-def test_no_step_after_the_first_waits_for_the_card(label_smoothing):
+def test_no_step_after_the_first_waits_for_the_gpu(label_smoothing):
     criterion, ((logits, target),) = mf.MaskingLoss(MASK, label_smoothing=label_smoothing), batches(1)
     theta = torch.zeros(MASK.nnz, device="cuda", requires_grad=True)
     step(criterion, logits, target)
@@ -100,15 +101,44 @@ def test_the_compiled_op_replays_in_a_graph():
         check(compiled, draw(MASK, 300, device="cuda", leak=0.1, seed=seed), truth=mf.masking_loss)
 
 
-@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
-def test_a_learning_step_is_four_launches(label_smoothing):
-    criterion, ((logits, target),) = mf.MaskingLoss(MASK, label_smoothing=label_smoothing), batches(1)
-    logits, one = logits[:200].requires_grad_(), torch.ones((), device="cuda")
-    step(criterion, logits, target[:200])
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as seen:
-        torch.autograd.grad(criterion(logits, target[:200]), logits, one)
-        torch.cuda.synchronize()
-    assert sum(event.device_type.name == "CUDA" for event in seen.events()) == 4
+@pytest.mark.parametrize(("rows", "classes"), [(32, 14), (128, 100), (1024, 1000)])
+def test_a_small_step_is_one_launch_each_way(rows, classes):
+    logits, target, _ = modules.batch_of("hard", mf.Mask.tridiagonal(classes), rows, device="cuda")
+    criterion, one = mf.MaskingLoss(mf.Mask.tridiagonal(classes)), torch.ones((), device="cuda")
+    step(criterion, logits.requires_grad_(), target)
+
+    def launches():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as seen:
+            torch.autograd.grad(criterion(logits, target), logits, one)
+            torch.cuda.synchronize()
+        return sum(event.device_type.name == "CUDA" for event in seen.events())
+
+    assert min(launches(), launches()) == 2  # One of the two may refresh the transition.
+
+
+@pytest.mark.parametrize("form", ["hard", "smoothed", "mixup"])
+@pytest.mark.parametrize(("rows", "classes"), [(20_000, 10), (3000, 1000), (150, 50_257), (5, 1_000_003)])
+def test_a_module_s_step_at_sizes_that_fill_a_gpu(backend, form, rows, classes):
+    mask = mf.Mask.tridiagonal(classes)
+    logits, target, options = modules.batch_of(form, mask, rows, dtype=torch.bfloat16, device="cuda")
+    criterion = modules.criterion_on(mask, **options).eval()
+    first = modules.check_module(criterion, logits, target)  # It guesses wrong, and the next right.
+    assert_same_bits(evaluate(lambda logits: criterion(logits, target), {"logits": logits}), first)
+    modules.check_votes(backend, modules.job_of(form, mask, "cuda", rows))
+
+
+def test_split_rows_on_streams_that_compete_for_the_gpu():
+    """A row's blocks may then be kept apart, and must not wait for each other for ever."""
+    mask = mf.Mask.tridiagonal(1_000_003)
+    logits, target, _ = modules.batch_of("hard", mask, 24, device="cuda")
+    criterion, found = modules.criterion_on(mask).eval(), []
+    expected = step(criterion, logits, target)
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream(priority=-(n % 3)) for n in range(12)]:
+        with torch.cuda.stream(stream):
+            found.append(step(criterion, logits, target))
+    torch.cuda.synchronize()
+    assert_same_bits(found, [expected] * len(found))
 
 
 @pytest.mark.parametrize("classes", [10, 300_000])
@@ -133,13 +163,13 @@ def test_learning_repeats_in_deterministic_mode():
     assert_same_bits(first.state_dict(), second.state_dict())
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second card")
-def test_tensors_on_a_card_that_is_not_the_current_one():
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
+def test_tensors_on_a_gpu_that_is_not_the_current_one():
     check(mf.masking_loss, draw(MASK, 300, device="cuda:1", **LOSS_FEATURES["weighted"]))
 
 
 @pytest.mark.parametrize(("batch", "classes"), [(300_000, 10), (9000, 1000), (600, 50_257), (3, 1_000_003)])
-def test_sizes_that_fill_a_card(batch, classes):
+def test_sizes_that_fill_a_gpu(batch, classes):
     check(mf.masking_loss, draw(mf.Mask.tridiagonal(classes), batch, dtype=torch.bfloat16, device="cuda"))
 
 
