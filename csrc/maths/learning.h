@@ -24,6 +24,9 @@ MF_INLINE int32_t first_from(const Layout& support, int32_t begin, int32_t end, 
   return begin;
 }
 
+// Spreads the labels that fall off a row of the support over its two buckets.
+constexpr uint32_t kHashFactor = 0x61C88647;
+
 // The sums that every vote adds to, which end the evidence.
 enum EvidenceTotal : int { kLeakVotes, kLeakWeight, kSamples, kTotals };
 
@@ -41,11 +44,10 @@ MF_INLINE void count(const Vote& vote, const Layout& support, const Evidence& ev
   int32_t begin = support.column_start[vote.label], end = support.column_start[vote.label + 1];
   int32_t place = first_from(support, begin, end, vote.top);
   bool stored = place < end && support.source[place] == vote.top;
-  float *off_support = evidence.sums + support.nnz, *squares = off_support + support.classes;
-  float* labels = squares + support.classes;
-  add(stored ? evidence.sums + support.cell[place] : off_support + vote.top, strength);
+  uint32_t bucket = uint32_t(vote.label) * (2 * uint32_t(vote.top) + 1) * kHashFactor >> 31;
+  float *off_support = evidence.sums + support.nnz, *squares = off_support + 2 * support.classes;
+  add(stored ? evidence.sums + support.cell[place] : off_support + 2 * vote.top + bucket, strength);
   add(squares + vote.top, strength * strength);
-  add(labels + vote.label, vote.weight);
   totals[kLeakVotes] += sureness * vote.leaked;
   totals[kLeakWeight] += sureness;
   totals[kSamples] += vote.weight;

@@ -19,6 +19,7 @@ PSEUDO_COUNTS, TILT_PSEUDO_COUNTS, LEAK_PSEUDO_COUNTS = 40, 2.5, 100
 LEAST_LEAK, START_LEAK, MOST_LEAK = 0.001, 0.02, 0.3
 START_DIAGONAL, OFF_MASK_SHARE, LEAST_LEAD = 10.0, 1e-3, 1.25
 FAINT, TINY = 1e-12, 1e-20
+HASH_FACTOR = 0x61C88647
 
 TOTALS = 3  # after the cells' votes, evidence and counts hold: the leak's votes, their weight, the samples
 
@@ -79,19 +80,20 @@ def columns_of(odds: Tensor, layout: Layout) -> Tensor:
 
 @torch.no_grad()
 def count(votes: Votes, layout: Layout, evidence: Tensor) -> None:
-    """Adds to the sums in `evidence`, which are `[nnz]` the votes for each cell; `[C]` those of each class
-    that fell off the support; `[C]` the squares of each class's votes; `[C]` the samples of each label; and
-    the TOTALS. csrc/maths/learning.h does the same.
+    """Adds to the sums in `evidence`, which are `[nnz]` the votes for each cell; `[C, 2]` those of each
+    class that fell off the support, in two buckets by a hash of the label; `[C]` the squares of each class's
+    votes; and the TOTALS. csrc/maths/learning.h does the same.
     """
     classes, nnz, top, label = layout.classes, layout.nnz, votes.top.long(), votes.label.long()
     cell = top * classes + label
     if nnz < classes**2:
         keys = layout.keys()
         found = torch.searchsorted(keys, cell)
-        cell = found.where(keys[found] == cell, nnz + top)
+        bucket = label * (2 * top + 1) * HASH_FACTOR >> 31 & 1
+        cell = found.where(keys[found] == cell, nnz + 2 * top + bucket)
     strength, sureness = votes.weight * votes.probability**SHARPNESS, votes.weight * votes.probability**2
-    places = torch.cat([cell, top + (nnz + classes), label + (nnz + 2 * classes)])
-    evidence.index_add_(0, places, torch.cat([strength, strength**2, votes.weight]))
+    places = torch.cat([cell, top + (nnz + 2 * classes)])
+    evidence.index_add_(0, places, torch.cat([strength, strength**2]))
     evidence[-TOTALS:] += torch.stack([sureness * votes.leaked, sureness, votes.weight]).sum(1)
 
 
