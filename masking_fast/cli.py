@@ -76,6 +76,8 @@ Epochs = Annotated[int | None, _training("Passes over the training images.", def
 BatchSize = Annotated[int | None, _training("Images in one pass of one process.", default=RECIPE)]
 Precision = Annotated[str | None, _running(_one_of("precision"), default="the device's fastest")]
 Compile = Annotated[bool, _running("Run the model through torch.compile.")]
+SampleColumn = Annotated[str | None, _data("The column of a table that names the samples.", metavar="NAME")]
+LabelColumn = Annotated[str | None, _data("The column of a table that holds the labels.", metavar="NAME")]
 Workers = Annotated[int | None, _running("Processes that decode images.", default="one for each core")]
 
 
@@ -85,7 +87,7 @@ def train(
     data: Annotated[
         str,
         typer.Argument(
-            metavar="DATA", help="cifar10, cifar100, or a folder of class folders, lists or features."
+            metavar="DATA", help="A folder of class folders, lists or features; a table; cifar10 or cifar100."
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="Folder for the checkpoint and the results.")],
@@ -96,6 +98,8 @@ def train(
         ),
     ] = None,
     labels: Annotated[str | None, _data("Train on this table of path,label.", metavar="FILE")] = None,
+    sample_column: SampleColumn = None,
+    label_column: LabelColumn = None,
     noise: Annotated[str | None, _data("Corrupt the training labels: tridiagonal, column or block.")] = None,
     train_limit: TrainLimit = None,
     flip: Annotated[bool, _data("Mirror training images. Turn it off for digits and text.")] = Settings.flip,
@@ -209,12 +213,16 @@ def audit(
     data: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where the table's images are, for the report.")
     ] = None,
+    sample_column: SampleColumn = None,
+    label_column: LabelColumn = None,
 ) -> None:
     """From any model's saved outputs: how labels flip, advice on the mask, and the suspect labels."""
     with _one_line_errors():
         from masking_fast.audit.command import run_audit
+        from masking_fast.io.lists import Columns
 
-        typer.echo(run_audit(logits, labels, out, mask, trained_with, classes, data))
+        columns = Columns(sample_column, label_column)
+        typer.echo(run_audit(logits, labels, out, mask, trained_with, classes, data, columns))
 
 
 def _settings_in(context: typer.Context) -> dict[str, Any]:

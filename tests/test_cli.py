@@ -50,7 +50,7 @@ def data(tmp_path_factory):
             (root / split / colour).mkdir(parents=True)
             for index in range(count):
                 mode, suffix = [("RGB", "JPG"), ("RGBA", "png"), ("P", "gif")][index % 3]
-                image = Image.new("RGB", (12 + index, 12), colour).convert(mode)
+                image = Image.new("RGB", (12 + index, 12 + (split == "val")), colour).convert(mode)
                 image.save(root / split / colour / f"{index}.{suffix}")
     return root
 
@@ -194,7 +194,7 @@ def test_bad_settings_are_named_before_anything_is_written(data, tmp_path, optio
 
 def test_a_missing_folder_is_named(tmp_path):
     line = error_of(command("train", tmp_path / "nowhere", "--out", tmp_path))
-    assert line == f"error: the folder {tmp_path / 'nowhere'} does not exist"
+    assert line == f"error: {tmp_path / 'nowhere'} does not exist"
 
 
 def test_a_broken_test_image_is_named_before_training(data, tmp_path):

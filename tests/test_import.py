@@ -49,7 +49,7 @@ def test_an_eager_step_loads_no_extra_and_no_compiler(loaded):
 
 
 def test_an_eager_step_loads_nothing_that_reads_or_writes_files(loaded):
-    assert not {"charset_normalizer", "filelock", "jinja2"} & set(loaded["step"])
+    assert not {"filelock", "jinja2"} & set(loaded["step"])
 
 
 def test_no_cuda_context_is_started(loaded):

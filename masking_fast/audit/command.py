@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from masking_fast._base.errors import InputError
 from masking_fast.audit import outputs
-from masking_fast.audit.findings import audit_labels
-from masking_fast.audit.labels import read_labels
+from masking_fast.audit.findings import audit_labels, class_axis
 from masking_fast.audit.report import Subject
 from masking_fast.data import arrays
 from masking_fast.data.structures import MASKS, mask_by_name_or_file
 from masking_fast.io import mask_files
-from masking_fast.io.classes import loose_key, number_labels, read_classes
+from masking_fast.io.classes import looks_like_header, loose_key, number_labels, read_classes
+from masking_fast.io.lists import Columns, Rows, read_list
 from masking_fast.io.locks import holding
-from masking_fast.io.tables import Rows
 
 
 def run_audit(
@@ -26,19 +27,34 @@ def run_audit(
     trained_with: str,
     class_file: Path | None,
     data: Path | None,
+    columns: Columns,
 ) -> str:
     """Returns a summary."""
     _require_unused(out)
-    scores = arrays.FloatTable(arrays.open_array(logits, ("logits", "probabilities", "outputs")), logits)
-    count, width = scores.shape
+    stored = arrays.open_array(logits, ("logits", "probabilities", "outputs"))
+    scores = arrays.FloatTable(stored, logits, nested=True)
     names = [] if class_file is None else read_classes(class_file)
-    table = None if labels.suffix.lower() in arrays.SUFFIXES else read_labels(labels, names)
-    picture = _pictures(data, table)
+    table = None
+    if labels.suffix.lower() not in arrays.SUFFIXES:
+        table = _in_row_order(read_list(labels, columns, names))
+    given: Any = arrays.open_array(labels, ("labels",)) if table is None else None
+    width = scores.shape[class_axis(scores.shape, given.shape if table is None else (len(table.paths),))]
+    count, picture = stored.size // width, _pictures(data, table)
     classes = names or _numbered_classes(mask, table, width)
+    if len(classes) == width + 1 and looks_like_header(classes[0]):
+        classes = classes[1:]
     if len(classes) != width:
         raise InputError(f"{logits} has {width:,} classes, and {class_file} names {len(classes):,}")
-    given: Any = arrays.open_array(labels, ("labels",)) if table is None else number_labels(table, classes)
-    given = arrays.class_numbers(str(labels), given, count, width)
+    if table is not None:
+        given = number_labels(table, classes)
+    numbers = arrays.class_numbers(
+        str(labels), given.ravel() if stored.ndim > 2 else given, count, width, padded=True
+    )
+    if table is None and names and _could_be_names(numbers, classes):
+        raise InputError(
+            f"the numbers in {labels} may be columns of the logits, or the names in {class_file}: give the "
+            "labels as text if they are names, and leave out --classes if they are columns"
+        )
     flips = None if mask is None else mask_by_name_or_file(mask, classes)
     samples: Sequence[Any] = range(count) if table is None else table.paths
 
@@ -47,11 +63,35 @@ def run_audit(
         findings = audit_labels(scores, given, flips, trained_with=trained_with, classes=classes)
         outputs.save(findings, out, Subject(labels.name, classes, samples, picture))
     advice, likely = findings.advice, int((findings.score > 0.5).sum())
-    return (
-        f"{likely:,} of {count:,} labels are more likely wrong than right\n"
+    return "".join(f"note: {note}\n" for note in (table.notes if table else ())) + (
+        f"{likely:,} of {len(findings.suspects):,} labels are more likely wrong than right\n"
         f"advice: allow {int(advice.add.sum()):,} more flips, and drop {int(advice.drop.sum()):,}\n"
         f"saved in {out}: {', '.join(outputs.FILES)}"
     )
+
+
+def _in_row_order(table: Rows) -> Rows:
+    """A column `sample` of row numbers, as in suspects.csv, gives each label's row of the outputs."""
+    if "sample" not in table.header:
+        return table
+    line_of = {loose_key(sample.rpartition("/")[2]): row for row, sample in enumerate(table.paths)}
+    numbers = [*map(str, range(len(table.paths)))]
+    if line_of.keys() == {*numbers}:
+        return table.select([line_of[number] for number in numbers])
+    if {"suggested", "score"} <= {*table.header}:
+        raise InputError(
+            f"{table.file} is sorted by score, and its samples are not the row numbers of the outputs: "
+            "give the labels in the order of the outputs"
+        )
+    return table
+
+
+def _could_be_names(labels: Tensor, classes: list[str]) -> bool:
+    """Whether each label is also the name of a class, and some that of another class than its column's."""
+    column_of = {loose_key(name): column for column, name in enumerate(classes)}
+    used = labels[labels >= 0].unique().tolist()
+    as_names = [column_of.get(str(label)) for label in used]
+    return None not in as_names and as_names != used
 
 
 def _require_unused(out: Path) -> None:

@@ -1,9 +1,9 @@
 """The audit itself."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from masking_fast.audit.advice import Advice
 from masking_fast.audit.flips import Counts, Voters
 from masking_fast.audit.shortlist import Shortlist, shortlist
 from masking_fast.audit.undo import emission, undo
-from masking_fast.data.arrays import class_numbers
+from masking_fast.data.arrays import PADDING, as_array, class_numbers
 from masking_fast.mask import Classes, Mask
 from masking_fast.transition import Transition
 
@@ -25,6 +25,7 @@ class Findings:
     """`given`, `suggested` and `score` have an item for each sample, in the order of the outputs.
 
     `score` is the chance that the given label is wrong, and `suggested` the likeliest other class.
+    Labels of several axes count as flattened. Padding has a score of 0, and -100 for both classes.
     """
 
     transition: Transition
@@ -35,8 +36,9 @@ class Findings:
 
     @property
     def suspects(self) -> Tensor:
-        """Every sample's row, likeliest error first."""
-        return self.score.argsort(descending=True, stable=True)
+        """Every sample's row, likeliest error first. Padding is left out."""
+        rows = self.score.argsort(descending=True, stable=True)
+        return rows[self.given[rows] != PADDING]
 
 
 def audit_labels(
@@ -52,28 +54,62 @@ def audit_labels(
     Args:
         outputs: `[N, C]` logits or probabilities, best from a model that has not trained on these samples.
             An array may be memory-mapped: it is read once, a few rows at a time.
-        labels: the `[N]` given labels.
+            With labels of several axes, they are `[B, C, …]` or `[B, …, C]`.
+        labels: the `[N]` given labels, as class numbers or names. -100 marks padding.
         mask: the flips that are held possible. With none, the advice proposes one.
         trained_with: `"masking"` if the model predicts the true class, and not the given label.
         classes: their names, unless the mask has them.
     """
     require_known("trained_with", trained_with, (CROSS_ENTROPY, MASKING))
-    outputs = (
-        outputs if hasattr(outputs, "shape") and not hasattr(outputs, "to_numpy") else np.asarray(outputs)
-    )
-    if len(outputs.shape) != 2 or outputs.shape[0] == 0 or outputs.shape[1] < 2:
-        raise InputError(
-            f"the outputs must have shape [N, C] with at least 2 classes, got {list(outputs.shape)}"
-        )
-    count, width = outputs.shape
+    if not hasattr(outputs, "shape") or hasattr(outputs, "to_numpy"):
+        outputs = as_array("the outputs", outputs)
+    labels = as_array("labels", labels)
+    axis = class_axis(tuple(outputs.shape), labels.shape)
+    width = outputs.shape[axis]
     if mask is not None and not isinstance(mask, Mask):
         raise InputError(f"mask must be a Mask, got {type(mask).__name__}")
     blank = Mask.identity(width if classes is None else classes)
     for name, other in (("classes", blank), ("the mask", mask or blank)):
         if other.num_classes != width:
             raise InputError(f"the outputs have {width:,} classes, and {name} {other.num_classes:,}")
-    listed = shortlist(outputs, class_numbers("labels", labels, count, width))
-    return examine(listed, blank, mask and mask | blank, trained_with == CROSS_ENTROPY)
+    if len(outputs.shape) > 2:
+        labels = labels.ravel()
+    if labels.dtype.kind in "OU" and labels.ndim == 1:
+        labels = _numbered(labels.tolist(), blank.classes or (mask and mask.classes))
+    given = class_numbers("labels", labels, math.prod(outputs.shape) // width, width, padded=True)
+    if not (kept := given != PADDING).any():
+        raise InputError("every label is padding")
+    found = examine(
+        shortlist(outputs, given, axis), blank, mask and mask | blank, trained_with == CROSS_ENTROPY
+    )
+    score = found.score.new_zeros(len(given)).masked_scatter(kept, found.score)
+    return replace(found, given=given, suggested=given.masked_scatter(kept, found.suggested), score=score)
+
+
+def class_axis(outputs: tuple[int, ...], labels: tuple[int, ...]) -> int:
+    """Of outputs and labels of these shapes: axis 1, as in `F.cross_entropy`, or the last."""
+    fits = [axis for axis in {1, len(outputs) - 1} if outputs[:axis] + outputs[axis + 1 :] == labels]
+    axes = [1] if len(outputs) == 2 else fits if len(outputs) > 2 else []
+    if len(axes) > 1:
+        raise InputError(f"either axis of {list(outputs)} may hold the classes: pass the outputs as [N, C]")
+    if not axes or 0 in outputs or outputs[axes[0]] < 2:
+        raise InputError(
+            f"the outputs must have shape [N, C], [B, C, …] or [B, …, C] with at least 2 classes, got "
+            f"{list(outputs)} for labels of {list(labels)}"
+        )
+    return axes[0]
+
+
+def _numbered(labels: list[Any], names: list[str] | None) -> list[Any]:
+    number_of = {name: number for number, name in enumerate(names or ())}
+    if strays := [label for label in labels if isinstance(label, str) and label not in number_of]:
+        cause = (
+            "is not among the classes"
+            if names
+            else "is no class number: pass classes, in the order of the outputs, with such labels"
+        )
+        raise InputError(f"the label {strays[0]!r} {cause}")
+    return [number_of.get(label, label) if isinstance(label, str) else label for label in labels]
 
 
 def examine(

@@ -56,7 +56,7 @@ def page(findings: Findings, subject: Subject) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return environment.get_template("report.html").render(
         subject=subject,
-        expected=float(findings.score.mean()),
+        expected=float(findings.score[findings.suspects].mean()),
         leak=transition.leak,
         curves=_curves(subject.history),
         table=transition.to_dense().tolist() if len(names) <= NAMED_UP_TO else None,

@@ -16,6 +16,7 @@ from torch import Tensor
 from masking_fast._base.errors import InputError
 
 SUFFIXES = (".npy", ".safetensors")
+PADDING = -100  # the `ignore_index` of PyTorch and Hugging Face
 _BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # which numpy lacks
 _KINDS = {"F": "f", "I": "i", "U": "u"}
 
@@ -59,10 +60,23 @@ def _tensor(file: Path, names: Sequence[str]) -> np.ndarray:
     return np.memmap(file, dtype, "r", start, tuple(entry["shape"]))
 
 
-def class_numbers(name: str, labels: Any, rows: int, classes: int | None = None) -> Tensor:
-    if isinstance(labels, Tensor):
-        labels = labels.detach().cpu().double() if labels.is_floating_point() else labels.cpu()
-    array = np.asarray(labels)
+def as_array(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu().double() if values.is_floating_point() else values.cpu()
+    try:
+        return np.asarray(values)
+    except Exception as error:  # Each library refuses with a type of its own.
+        raise InputError(
+            f"cannot read {name}: pass one tensor, NumPy array or list of numbers, joining any batches "
+            f"with torch.cat ({error})"
+        ) from error
+
+
+def class_numbers(
+    name: str, labels: Any, rows: int, classes: int | None = None, padded: bool = False
+) -> Tensor:
+    """With `padded`, a label may be `PADDING`."""
+    array = as_array(name, labels)
     if array.ndim == 1 and len(array) != rows:
         raise InputError(f"{name} has {len(array):,} labels for {rows:,} rows")
     if array.shape not in ((rows,), (rows, 1)) or array.dtype.kind not in "iuf":
@@ -72,17 +86,18 @@ def class_numbers(name: str, labels: Any, rows: int, classes: int | None = None)
         )
     array = array.ravel()
     valid = (array >= 0) & (array < float(classes or 2**53)) & (array == np.floor(array))
-    if len(odd := np.flatnonzero(~valid)):
+    if len(odd := np.flatnonzero(~(valid | (padded and array == PADDING)))):
         below = f" below {classes:,}" if classes else ""
         raise InputError(f"{name} has {array[odd[0]]} in row {odd[0]}, which is no class number{below}")
     return torch.from_numpy(array.astype(np.int64))
 
 
 class FloatTable:
-    """A mapped `[N, D]` table of floats, whose rows come out as float32."""
+    """A mapped `[N, D]` table of floats, whose rows come out as float32. A `nested` one has more axes."""
 
-    def __init__(self, table: np.ndarray, file: Path) -> None:
-        if table.ndim != 2 or not table.size or (table.dtype.kind != "f" and table.dtype != _BFLOAT16):
+    def __init__(self, table: np.ndarray, file: Path, nested: bool = False) -> None:
+        shaped = table.size and (table.ndim == 2 or (nested and table.ndim > 2))
+        if not shaped or (table.dtype.kind != "f" and table.dtype != _BFLOAT16):
             raise InputError(
                 f"{file} must hold a table of floats, not {table.dtype} of shape {list(table.shape)}"
             )

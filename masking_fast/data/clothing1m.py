@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from masking_fast._base.errors import InputError
-from masking_fast.io.tables import Rows, read_table
+from masking_fast.io.lists import Rows, read_list, read_paths
 
 CLOTHING1M = "clothing1m"
 
@@ -77,9 +77,9 @@ def read_release(files: dict[str, Path]) -> dict[str, tuple[Rows, Rows]]:
         if label_name not in files:
             raise InputError(f"{files[key_name]} needs {label_name} beside it")
         if label_name not in tables:
-            table = read_table(files[label_name])
+            table = read_list(files[label_name])
             tables[label_name] = table, table.first_rows([_key(path) for path in table.paths], table.labels)
-        (table, row_of), keys = tables[label_name], read_table(files[key_name], labelled=False)
+        (table, row_of), keys = tables[label_name], read_paths(files[key_name])
         rows = [row_of.get(_key(path)) for path in keys.paths]
         if None in rows:
             row = rows.index(None)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median_low
@@ -17,6 +17,7 @@ from masking_fast.data.features import Features
 from masking_fast.data.images import ImageSource, content, decode
 
 T = TypeVar("T")
+HELD_OUT_SHARES, ENOUGH_HELD_OUT = (0.1, 0.2), 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class Split:
     """Images, or `Features`, and their `[N]` class indices. `names` identify the samples in a run's files.
 
     `original` holds the data's own labels, where others have replaced them.
-    If the images come from a list, `lines` holds their line numbers in `list_file`.
+    `list_file` is the list, folder or array that they come from. For a list, `lines` holds their lines.
     """
 
     names: Sequence[str]
@@ -54,6 +55,24 @@ class Split:
             lines=[self.lines[row] for row in rows] if self.lines else (),
         )
 
+    def parted(self, trained: Collection[str] = ()) -> tuple["Split", "Split"]:
+        """The samples to train on, and a share of each class to hold out.
+
+        A hash of each file's own name decides, so a new class or a moved file changes little else. Samples
+        that an earlier run has `trained` on are held out last.
+        """
+        least, most = HELD_OUT_SHARES
+        share, labels = min(max(ENOUGH_HELD_OUT / len(self), least), most), self.labels.numpy()
+        own_names = (name.rpartition("/")[2].encode(errors="replace") for name in self.names)
+        hashes = [int.from_bytes(hashlib.sha256(name).digest()[:7], "big") for name in own_names]
+        order = np.lexsort((hashes, [name in trained for name in self.names], labels))
+        sizes = np.bincount(labels)
+        place = np.arange(len(self)) - (sizes.cumsum() - sizes)[labels[order]]
+        held = place < np.maximum((share * sizes).round(), sizes > 2)[labels[order]]
+        if not held.any():
+            raise InputError(f"{self.list_file} has too few samples of each class to hold any out")
+        return self.select(np.sort(order[~held]).tolist()), self.select(np.sort(order[held]).tolist())
+
     def read(self, row: int, reader: Callable[[ImageSource], T]) -> T:
         """What `reader` makes of one image. If it cannot, the error names the line that listed the image."""
         try:
@@ -77,6 +96,8 @@ class Dataset:
     """Splits over the same classes. `notes` tell the user of choices made while reading them.
 
     `clean` is a second training split with trusted labels. `name` marks data that has a recipe of its own.
+    `parted` says that `test` was taken from the training data. `grey_levels` scale 16-bit and float images.
+    `uncleaned` still has any copies of held-out images, as the runs of release 0.1 had.
     """
 
     classes: list[str]
@@ -86,6 +107,9 @@ class Dataset:
     clean: Split | None = None
     name: str | None = None
     notes: Sequence[str] = ()
+    parted: bool = False
+    grey_levels: list[float] | None = None
+    uncleaned: "Dataset | None" = None
 
     def limited(self, count: int) -> "Dataset":
         """With at most `count` images in each training split: always the same ones, drawn at random."""
@@ -93,7 +117,10 @@ class Dataset:
         def sample(split: Split) -> Split:
             return split.select(np.sort(np.random.default_rng(0).permutation(len(split))[:count]).tolist())
 
-        return replace(self, train=sample(self.train), clean=self.clean and sample(self.clean))
+        train, clean = sample(self.train), self.clean and sample(self.clean)
+        return replace(
+            self, train=train, clean=clean, uncleaned=self.uncleaned and self.uncleaned.limited(count)
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -104,4 +131,13 @@ class Dataset:
             digest.update(torch.stack([split.labels, split.original_labels()]).numpy().tobytes())
         for image in self.train.sample(content):
             digest.update(image)
+        return digest.hexdigest()
+
+    @cached_property
+    def held_out_digest(self) -> str:
+        """A hash of some pixels of the validation and test splits."""
+        digest = hashlib.sha256()
+        for split in filter(None, (self.test, self.validation)):
+            for image in split.sample(content, 256):
+                digest.update(image)
         return digest.hexdigest()

@@ -3,6 +3,7 @@
 import io
 import os
 import stat
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,40 @@ except ImportError:  # It has no wheel for every Python, and Pillow gives the sa
 
 ImageSource = str | np.ndarray
 """The path of an image file, or uint8 pixels."""
+WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
+
+
+class Scaled(str):
+    """The path of an image whose grey, if deeper than 8 bits, runs from black to white over `levels`."""
+
+    levels: Sequence[float]
+
+
+def scaled(paths: Sequence[str], levels: Sequence[float] | None) -> Sequence[str]:
+    if levels is None:
+        return paths
+    marked = [Scaled(path) for path in paths]
+    for path in marked:
+        path.levels = levels
+    return marked
+
+
+def grey_levels(paths: Sequence[str]) -> list[float] | None:
+    """One black and one white for a data set's 16-bit and float images, from a sample of up to 2,000."""
+    deep = [path for path in paths if path.lower().endswith((".png", ".tif", ".tiff", ".pgm", ".jp2"))]
+    ranges = []
+    for path in deep[:: max(1, len(deep) // 1000)]:
+        with (
+            suppress(Exception),
+            Image.open(io.BytesIO(content(path))) as image,
+        ):  # The scan names a broken one.
+            if image.mode.startswith(("I", "F")):
+                pixels = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+                ranges.append((float(pixels.min()), float(pixels.max())))
+    if not ranges:
+        return None
+    black, white = min(0.0, *(low for low, _ in ranges)), max(high for _, high in ranges)
+    return [black, float(next((top for top in (1, *WHITES) if top / 4 < white <= top), white or 1))]
 
 
 def content(source: ImageSource) -> bytes:
@@ -62,8 +97,10 @@ def decode(source: ImageSource, at_least: int | None = None, rough: bool = False
                     return simplejpeg.decode_jpeg(
                         stored, min_width=image.width, min_height=image.height, fastupsample=rough
                     )
-            ImageOps.exif_transpose(image, in_place=True)
-            return np.array(_to_rgb(image))
+            image.load()
+            with suppress(Exception):  # A flawed EXIF tag raises many types, and spoils no pixel.
+                ImageOps.exif_transpose(image, in_place=True)
+            return np.array(_to_rgb(image, getattr(source, "levels", None)))
     except UnidentifiedImageError as error:
         raise InputError(f"cannot read the image {source}: it is broken, or in an unknown format") from error
     except Exception as error:  # Pillow's decoders raise many types on a damaged file.
@@ -71,27 +108,20 @@ def decode(source: ImageSource, at_least: int | None = None, rough: bool = False
 
 
 def _is_plain_jpeg(image: Image.Image) -> bool:
-    return (
-        image.format == "JPEG"
-        and image.mode == "RGB"
-        and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-    )
+    with suppress(Exception):
+        plain = image.format == "JPEG" and image.mode == "RGB"
+        return plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    return False
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+def _to_rgb(image: Image.Image, levels: Sequence[float] | None = None) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey.
+        black, white = levels or (0, 1 if image.mode == "F" else WHITES[-1])
+        pixels = (
+            (np.nan_to_num(np.asarray(image, np.float64)).clip(black, white) - black) * 255 / (white - black)
+        )
+        image = Image.fromarray(pixels.round().astype(np.uint8))
     if image.has_transparency_data:
         # Dropping alpha would turn black ink on a clear background into a black square.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Rescale deep greyscale, which Pillow would clip. 32-bit modes state no range, so it is inferred."""
-    pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    if image.mode.startswith("I;16") or pixels.max() > 255:
-        pixels /= 257
-    elif image.mode == "F" and pixels.max() <= 1:
-        pixels *= 255
-    return Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))

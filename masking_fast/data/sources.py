@@ -1,10 +1,13 @@
 """From the command's `DATA` and `--labels` to a data set that trains on no held-out image."""
 
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,18 +15,31 @@ from masking_fast._base.errors import InputError
 from masking_fast.data import cifar
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.discovery import read_folder
+from masking_fast.data.images import content, grey_levels, scaled
 from masking_fast.data.paths import locate
 from masking_fast.io.classes import number_labels
-from masking_fast.io.tables import Rows, read_table
+from masking_fast.io.lists import Columns, Rows, read_list
 
 
-def read_dataset(data: str, labels: str | None = None, train_limit: int | None = None) -> Dataset:
-    """`data` is a folder or, if there is none of that name, `cifar10` or `cifar100`."""
-    root, table = Path(data), None if labels is None else read_table(Path(labels))
-    dataset = _read_cifar(data) or read_folder(root, table)
+def read_dataset(
+    data: str,
+    labels: str | None = None,
+    train_limit: int | None = None,
+    columns: Columns | None = None,
+    trained: Collection[str] = (),
+) -> Dataset:
+    """`data` is a folder or a table or, if there is none of that name, `cifar10` or `cifar100`.
+
+    `trained` names samples that the model has seen, which are the last to be held out.
+    """
+    root, columns = Path(data), columns or Columns()
+    table = None if labels is None else read_list(Path(labels), columns)
+    dataset = _read_cifar(data) or read_folder(root, table, columns._replace(required=table is None), trained)
     if table is not None:
-        dataset = _relabel(dataset, table, root)
+        dataset = _relabel(dataset, table, root.parent if root.is_file() else root)
     dataset = _without_held_out(dataset)
+    if isinstance(dataset.train.images[0], str):
+        dataset = replace(_on_one_scale(_without_copies(dataset)), uncleaned=dataset)
     return dataset if train_limit is None else dataset.limited(train_limit)
 
 
@@ -45,8 +61,8 @@ def _relabel(dataset: Dataset, table: Rows, root: Path) -> Dataset:
     train, held_out = dataset.train, _held_out(dataset)
     row_in_data = {name: row for row, name in enumerate(train.names)}
     names, labels = locate(table, root, root), number_labels(table, dataset.classes).tolist()
-    chosen = {}
-    for name, row in table.first_rows(names, labels).items():
+    first, chosen = table.first_rows(names, labels), {}
+    for name, row in first.items():
         if name in row_in_data:
             chosen[row_in_data[name]] = labels[row]
         elif name not in held_out:
@@ -55,16 +71,23 @@ def _relabel(dataset: Dataset, table: Rows, root: Path) -> Dataset:
             )
     if not chosen:
         raise InputError(f"{table.file} lists only validation and test images")
-    notes = list(dataset.notes)
+    notes, test = list(dict.fromkeys([*dataset.notes, *table.notes])), dataset.test
+    if table.splits and table.file != Path(train.list_file):
+        notes.append(f"the splits are the data's own, whatever {table.file} says of them")
     if len(chosen) < len(train):
         notes.append(
             f"left out {len(train) - len(chosen):,} training image(s) that {table.file} does not list"
         )
-    if ignored := len(set(names)) - len(chosen):
+    if dataset.parted:  # The table's labels are as good for the part that is held out.
+        own = zip(test.names, test.labels.tolist(), strict=True)
+        test = test.relabelled(
+            torch.tensor([labels[first[name]] if name in first else old for name, old in own])
+        )
+    elif ignored := len(first) - len(chosen):
         notes.append(f"ignored {ignored:,} label(s) of validation or test images in {table.file}")
     rows = sorted(chosen)
     train = train.select(rows).relabelled(torch.tensor([chosen[row] for row in rows]))
-    return replace(dataset, train=train, notes=notes)
+    return replace(dataset, train=train, test=test, notes=notes)
 
 
 def _held_out(dataset: Dataset) -> set[str]:
@@ -72,7 +95,7 @@ def _held_out(dataset: Dataset) -> set[str]:
 
 
 def _without_held_out(dataset: Dataset) -> Dataset:
-    notes, real = list(dataset.notes), cache(os.path.realpath)
+    real = cache(os.path.realpath)
 
     def identities(split: Split) -> Sequence[str]:
         """A file is the same through any link to its folder."""
@@ -82,17 +105,58 @@ def _without_held_out(dataset: Dataset) -> Dataset:
         return [real(folder + separator) + os.sep + name for folder, separator, name in parts]
 
     held_out = {name for split in (dataset.test, dataset.validation) if split for name in identities(split)}
+    return _leaving_out(
+        dataset, lambda split: map(held_out.__contains__, identities(split)), "validation or test image(s)"
+    )
+
+
+def _without_copies(dataset: Dataset) -> Dataset:
+    """Only the files that have the size of a held-out image are read."""
+
+    def size(path: Any) -> int:
+        with suppress(OSError, ValueError):  # The scan of the images names it.
+            return os.stat(path).st_size
+        return 0
+
+    def digest(path: Any) -> Any:
+        with suppress(InputError):
+            return hashlib.sha256(content(path)).digest()
+        return path
+
+    held_out = [path for split in (dataset.test, dataset.validation) if split for path in split.images]
+    if not (sizes := {*map(size, held_out)} - {0}):
+        return dataset
+    digests = {*map(digest, held_out)}
+
+    def copies(split: Split) -> Iterable[bool]:
+        return (size(path) in sizes and digest(path) in digests for path in split.images)
+
+    return _leaving_out(dataset, copies, "copy(s) of validation or test images")
+
+
+def _leaving_out(dataset: Dataset, find: Callable[[Split], Iterable[bool]], what: str) -> Dataset:
+    notes = list(dataset.notes)
 
     def trainable(split: Split) -> Split:
-        if held_out.isdisjoint(names := identities(split)):
+        if not any(found := list(find(split))):
             return split
-        kept = split.select([row for row, name in enumerate(names) if name not in held_out])
-        if not kept:
+        if all(found):
             raise InputError(f"every image in {split.list_file} is a validation or test image too")
-        notes.append(
-            f"left out {len(split) - len(kept):,} validation or test image(s) that {split.list_file} lists"
-        )
-        return kept
+        example = split.names[found.index(True)]
+        notes.append(f"left out {sum(found):,} {what} from {split.list_file}, such as {example}")
+        return split.select([row for row, held in enumerate(found) if not held])
 
     train, clean = trainable(dataset.train), dataset.clean and trainable(dataset.clean)
     return replace(dataset, train=train, clean=clean, notes=notes)
+
+
+def _on_one_scale(dataset: Dataset) -> Dataset:
+    paths: Any = dataset.train.images
+    if (levels := grey_levels(paths)) is None:
+        return dataset
+    splits = {
+        role: split for role in ("train", "test", "validation", "clean") if (split := getattr(dataset, role))
+    }
+    splits = {role: replace(split, images=scaled(split.images, levels)) for role, split in splits.items()}
+    note = f"grey of more than 8 bits runs from black at {levels[0]:g} to white at {levels[1]:g}"
+    return replace(dataset, **splits, grey_levels=levels, notes=[*dataset.notes, note])

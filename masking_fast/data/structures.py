@@ -1,4 +1,4 @@
-"""The masks that the command knows by name."""
+"""The command's masks: those that it knows by name, and those from files."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from masking_fast._base.errors import InputError, require_known
 from masking_fast.data import clothing1m
 from masking_fast.data.superclasses import SUPERCLASS_OF
+from masking_fast.io import taxonomy_files
 from masking_fast.mask import Mask
 
 COLUMNS = [3, 5]  # CIFAR-10's cat and dog.
@@ -21,6 +22,17 @@ def mask_by_name_or_file(mask: str, classes: list[str]) -> Mask:
         raise
     except ValueError as error:  # Too many cells.
         raise InputError(f"{mask}: {error}") from error
+
+
+def read_taxonomy(file: Path, classes: list[str], depth: int) -> Mask:
+    taxonomy, keys = taxonomy_files.read(file, classes)
+    try:
+        mask = Mask.from_taxonomy(taxonomy, keys, depth=depth)
+        if depth > 1 and mask == Mask.from_taxonomy(taxonomy, keys):
+            raise ValueError(f"a depth of {depth} adds nothing, as no two parents share an ancestor")
+    except ValueError as error:
+        raise InputError(f"{file}: {error}") from error
+    return mask.named(classes)
 
 
 def named_mask(name: str, classes: list[str]) -> Mask:

@@ -3,11 +3,12 @@
 import os
 import unicodedata
 from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 
 from masking_fast._base.errors import InputError
 from masking_fast.io.classes import in_order
-from masking_fast.io.tables import IMAGE_SUFFIXES, Rows
+from masking_fast.io.lists import IMAGE_SUFFIXES, Rows
 
 SYSTEM_NAMES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 
@@ -34,11 +35,16 @@ def folder_classes(train: Path, test: Path) -> list[str]:
     return in_order(in_train)
 
 
-def read_class_folders(folder: Path, skipped: list[str]) -> Rows:
+def holds_images(folder: Path) -> bool:
+    """Judged by its first files."""
+    return any(path.lower().endswith(IMAGE_SUFFIXES) for path in islice(_files(str(folder), set()), 1000))
+
+
+def read_class_folders(
+    folder: Path, skipped: list[str], class_folders: dict[str, Path] | None = None
+) -> Rows:
     """The images of each class, at any depth, with paths from `folder`. Other files go to `skipped`."""
-    class_folders = subfolders(folder)
-    if not class_folders:
-        raise InputError(f"{folder} needs one folder of images per class, and has no folders")
+    class_folders = class_folders or subfolders(folder)
     skipped.extend(entry.path for entry in entries(folder) if not entry.is_dir())
     rows, start = Rows(folder, [], [], []), len(os.path.join(folder, ""))
     for name in in_order(class_folders):

@@ -1,106 +1,185 @@
-"""Text files that list images and their labels, as programs write them and as people save them."""
+"""The one reader and writer of tables. Lists, masks, taxonomies and class files say what the cells mean."""
 
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from masking_fast._base.errors import InputError
-from masking_fast.io.text import read_text
+from masking_fast.io.text import line_error, read_lines
 
-# HEIC is listed though Pillow cannot read it, so that such photos are reported, not left out.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"),
-)
-PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "sample", "id")
-LABEL_HEADERS = ("label", "given", "class", "category", "target")
 SEPARATORS = ",;\t| "
-COMMENT = "# "
-MOST_TITLE_LINES = 50
-LONGEST_PROBLEM = 600  # characters of a message, which may quote a line of any length
+TOP_ROWS = 50  # These decide the separator, and hold any title and header.
+_BLANK = SEPARATORS + "\u00a0\r\n"
+_DOUBTFUL = _BLANK + "#"  # how a line that says nothing starts
 
-Lines = list[tuple[int, str]]  # each line's number and text
-Table = list[tuple[int, list[str]]]  # each line's number and cells
-
-_IMAGE = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
-NAMES_AN_IMAGE = re.compile(rf'{_IMAGE}(?:["{SEPARATORS}]|$)', re.IGNORECASE)
-# With no header, a path ends at its last image suffix. So it may hold separators, and so may the label.
-_PATH_AND_LABEL = re.compile(rf'"?(.*{_IMAGE})"?(?:[{SEPARATORS}]+"?(.*?)"?)?', re.IGNORECASE)
-_TWO_WORDS = re.compile(rf"([^{SEPARATORS}]+)(?:[{SEPARATORS}]+(.*))?")
-_BLANK = SEPARATORS + "\u00a0"
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
-@dataclass
-class Rows:
-    """Paths and labels as they are written, and the line of each. Class folders have no lines."""
+class Table:
+    """A text file of rows, with a title and a header if it has them. Only its top is held in memory.
 
-    file: Path
-    paths: list[str]
-    labels: list[str]
-    lines: list[int]
+    The header is the first row that `is_header(cells, rows_below)` accepts under any separator, spaces being
+    tried last. With none, the separator is the one under which `is_data(cells)` accepts the most rows.
+    """
 
-    def error(self, row: int, problem: str) -> InputError:
-        return (
-            line_error(self.file, self.lines[row], problem)
-            if self.lines
-            else InputError(f"{self.file}: {problem}")
+    def __init__(
+        self,
+        file: Path,
+        is_header: Callable[[list[str], list[list[str]]], object],
+        is_data: Callable[[list[str]], bool] = lambda cells: False,
+        separators: str = SEPARATORS,
+        comments: bool = True,
+    ) -> None:
+        self.file, self.comments = file, comments
+        self.header: list[str] = []
+        self.line = 0
+        if all(self._says_nothing(line) for _, line in read_lines(file)):
+            raise InputError(f"{file} is empty")
+        tops = {separator: self._top(separator) for separator in separators}
+        headers = [
+            (separator == " ", line, -len(cells), separator)
+            for separator, top in tops.items()
+            for place, (line, cells) in enumerate(top)
+            for below in [[cells for _, cells in top[place + 1 :]]]
+            if _fits(cells, below, separator) and is_header(trimmed(cells), below)
+        ]
+        if headers:
+            _, self.line, _, self.separator = min(headers)
+        else:
+            fit = {s: [(is_data(cells), len(cells) > 1) for _, cells in top] for s, top in tops.items()}
+            self.separator = max(fit, key=lambda s: [sum(counts) for counts in zip(*fit[s], strict=True)])
+        self.title = [row for row in tops[self.separator] if row[0] < self.line]
+        self.top = [row for row in tops[self.separator] if row[0] > self.line]
+        if headers:
+            self.header = trimmed(dict(tops[self.separator])[self.line])
+            if _has_row_names(self.header, [cells for _, cells in self.top]):
+                self.header.insert(0, "")
+        self.names = [column_key(cell) for cell in self.header]
+
+    def rows(self, verbatim: bool = False) -> Iterator[Row]:
+        """Those below the header. With `verbatim`, cells keep their spaces, so that they can be rejoined."""
+        return self._rows(self.separator, self.line, verbatim)
+
+    def select(self, *columns: int) -> Iterator[Row]:
+        """These columns of each row."""
+        for line, cells in self.rows():
+            cells = cells if len(cells) == len(self.header) else self.padded(line, cells)
+            yield line, [cells[column] for column in columns]
+
+    def padded(self, line: int, cells: list[str]) -> list[str]:
+        """A row with a cell for each column."""
+        if any(cells[len(self.header) :]):
+            problem = "there are more cells than columns: quote a name that has a separator"
+            raise line_error(self.file, line, problem)
+        return cells + [""] * (len(self.header) - len(cells))
+
+    def whole(self, cells: list[str]) -> str:
+        """A verbatim row as one cell, for a name that has a separator and no quotes."""
+        return from_text(self.separator.join(trimmed(cells)).strip())
+
+    def column(self, names: Collection[str]) -> int | None:
+        """The one column that has any of these names."""
+        found = [place for place, name in enumerate(self.names) if name in names]
+        if len(found) > 1:
+            first, second, *_ = (self.header[place] for place in found)
+            raise self.error(f"the two columns {first!r} and {second!r} have the same meaning: rename one")
+        return found[0] if found else None
+
+    def refuse_data_in_title(self, is_data: Callable[[list[str]], bool]) -> None:
+        for line, cells in self.title:
+            if is_data(cells):
+                raise line_error(self.file, line, f"this row stands above the header on line {self.line}")
+
+    def error(self, problem: str) -> InputError:
+        return line_error(self.file, self.line, problem)
+
+    def _says_nothing(self, line: str) -> bool:
+        return not line.strip(_BLANK) or (self.comments and line.startswith("# "))
+
+    def _top(self, separator: str) -> list[Row]:
+        top: list[Row] = []
+        with suppress(InputError):  # The separator may be the wrong one. If not, `rows` raises it again.
+            for row in self._rows(separator, 0, verbatim=False):
+                top.append(row)
+                if len(top) == TOP_ROWS:
+                    break
+        return top
+
+    def _rows(self, separator: str, header_line: int, verbatim: bool) -> Iterator[Row]:
+        start, text, spans = 0, "", False  # Of the row that is being parsed: its first line and its text.
+
+        def lines() -> Iterator[str]:
+            nonlocal start, text, spans
+            header, left_out = None, "\ufeff " if separator == " " else "\ufeff"
+            for number, line in read_lines(self.file):
+                if text:
+                    text, spans = text + line, True
+                else:
+                    line = line.lstrip(left_out)  # Files that were joined keep their marks and headers.
+                    if line == header or (line[:1] in _DOUBTFUL and self._says_nothing(line)):
+                        continue
+                    start, text, spans = number, line, False
+                    if number == header_line:
+                        header = line
+                yield line
+
+        parse, in_quotes = (
+            partial(csv.reader, delimiter=separator, skipinitialspace=not verbatim),
+            f'"{separator}"',
         )
-
-    def select(self, rows: list[int]) -> "Rows":
-        columns = self.paths, self.labels, self.lines
-        return Rows(self.file, *([column[row] for row in rows] for column in columns))  # type: ignore[arg-type, misc]
-
-    def first_rows(self, names: list[str], labels: Sequence[object]) -> dict[str, int]:
-        """The first row of each name. A name may come twice, but not with two labels."""
-        first: dict[str, int] = {}
-        for row, name in enumerate(names):
-            earlier = first.setdefault(name, row)
-            if labels[earlier] != labels[row]:
-                raise self.error(row, f"{self.paths[row]} has another label on line {self.lines[earlier]}")
-        return first
-
-
-def line_error(file: Path, line: int, problem: str) -> InputError:
-    if len(problem) > LONGEST_PROBLEM:
-        problem = f"{problem[: LONGEST_PROBLEM // 2]} ... {problem[-LONGEST_PROBLEM // 2 :]}"
-    return InputError(f"{file}, line {line}: {problem}")
+        try:
+            for cells in parse(lines()):
+                if spans:  # A stray quote must not swallow the rows below it.
+                    next(parse(io.StringIO(text, newline=""), strict=True))
+                if not verbatim:
+                    if (
+                        in_quotes not in text
+                    ):  # Where names are in quotes, as ours are, spaces belong to them.
+                        cells = [*map(str.strip, cells)]
+                    if "'" in text:
+                        cells = [*map(from_text, cells)]
+                text = ""
+                if start > header_line and any(cells):
+                    yield start, cells
+        except csv.Error as error:
+            raise line_error(self.file, start, f"this is not valid CSV ({error}): check its quotes") from None
 
 
-def read_lines(file: Path) -> Lines:
-    """The lines that say something, with their numbers. A spreadsheet saves an empty row as separators."""
-    lines = enumerate(read_text(file).split("\n"), start=1)
-    said = [(number, line) for number, line in lines if line.replace('""', "").strip(_BLANK) or '"""' in line]
-    if not said:
-        raise InputError(f"{file} is empty")
-    return said
+def column_key(name: str) -> str:
+    """A column's name in lower case, with letters and digits only."""
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
-def read_table(file: Path, labelled: bool = True) -> Rows:
-    """A path on each line and, if `labelled`, a label. A title and a header may come first."""
-    rows = Rows(file, [], [], [])
-    for number, path, label in _cells(file, read_lines(file)):
-        if not path:
-            raise line_error(file, number, "there is no path")
-        if labelled and not label:
-            raise line_error(file, number, f"{path} has no label")
-        rows.paths.append(path.replace("\\", "/").removeprefix("./"))
-        rows.labels.append(label)
-        rows.lines.append(number)
-    if not rows.paths:
-        raise InputError(f"{file} has a header and no rows")
-    return rows
+def trimmed(cells: list[str]) -> list[str]:
+    """Without the blank cells that a spreadsheet pads a row with."""
+    return cells[: max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)]
+
+
+def _has_row_names(header: list[str], below: list[list[str]]) -> bool:
+    """R's `write.table` numbers the rows in a first column, and leaves that out of the header."""
+    names = {cells[0] for cells in below if len(cells) == len(header) + 1 and cells[-1]}
+    return len(names) == len(below) > 0 and all(name.isdecimal() for name in names)
+
+
+def _fits(cells: list[str], below: list[list[str]], separator: str) -> bool:
+    """Whether a row has the shape of a header of those below it. A title may have a header's words."""
+    header, widths = trimmed(cells), [len(trimmed(row)) for row in below]
+    if separator == " " and len(header) > 2:
+        return 2 * sum(width - len(header) in (0, 1) for width in widths) >= len(below)
+    return len(header) < 2 or 2 * sum(len(row) > 1 for row in below) >= len(below) - 1
 
 
 def table_bytes(header: str, rows: Iterable[Iterable[str | float]]) -> bytes:
-    """UTF-8, with every name in quotes and safe to open in a spreadsheet."""
-    text = io.StringIO()
+    """UTF-8, with every name in quotes and safe to open in a spreadsheet. A header of "" is left out."""
+    text = io.StringIO(newline="")
+    text.write(header and f"{header}\n")
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    return f"{header}\n{text.getvalue()}".encode(errors="backslashreplace")
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def as_text(cell: str) -> str:
@@ -110,68 +189,3 @@ def as_text(cell: str) -> str:
 
 def from_text(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and as_text(cell[1:]) == cell else cell
-
-
-def _cells(file: Path, lines: Lines) -> Iterator[tuple[int, str, str]]:
-    for start, (_, line) in enumerate(lines[:MOST_TITLE_LINES]):
-        if NAMES_AN_IMAGE.search(line) and not line.startswith(COMMENT):
-            return _plain_cells(lines, start)
-        for separator in SEPARATORS:
-            header = header_of(line, separator)
-            # Words between spaces name columns only where they must. A title may have the same words.
-            plain = separator == " " and not (len(header) == 2 and header[0] in LABEL_HEADERS)
-            if {*header} & {*PATH_HEADERS} and {*header} & {*LABEL_HEADERS} and not plain:
-                return _named_cells(file, lines, start, separator, header)
-    return _plain_cells(lines, 0)
-
-
-def header_of(line: str, separator: str) -> list[str]:
-    """The names of the columns, if this line is a header, in lower case and with letters and digits only."""
-    return [re.sub(r"[\W_]", "", cell).lower() for cell in _split(line[:1000], separator)]
-
-
-def split_lines(
-    file: Path, lines: Iterable[tuple[int, str]], separator: str
-) -> Iterator[tuple[int, list[str]]]:
-    for number, line in lines:
-        try:
-            yield number, _split(line, separator)
-        except csv.Error as error:
-            raise line_error(file, number, str(error)) from error
-
-
-def _split(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        line = line.strip()
-    if '"' not in line and separator != " ":
-        return line.split(separator)
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-
-
-def _plain_cells(lines: Lines, start: int) -> Iterator[tuple[int, str, str]]:
-    for number, line in islice(lines, start, None):
-        line = line.strip(_BLANK)
-        if not line.startswith(COMMENT) and (
-            match := _PATH_AND_LABEL.fullmatch(line) or _TWO_WORDS.fullmatch(line)
-        ):
-            yield number, match[1], match[2] or ""
-
-
-def _named_cells(
-    file: Path, lines: Lines, start: int, separator: str, header: list[str]
-) -> Iterator[tuple[int, str, str]]:
-    found = [next(name for name in names if name in header) for names in (PATH_HEADERS, LABEL_HEADERS)]
-    if twice := [name for name in found if header.count(name) > 1]:
-        raise line_error(file, lines[start][0], f"two columns are named {twice[0]!r}")
-    path, label = map(header.index, found)
-    below = islice(lines, start + 1, None)
-    body = (row for row in below if row[1] != lines[start][1] and not row[1].startswith(COMMENT))
-    for number, cells in split_lines(file, body, separator):
-        while len(cells) > len(header) and not cells[-1].strip():
-            cells.pop()
-        if (extra := len(cells) - len(header)) > 0:  # Separators in a file name that has no quotes.
-            cells[path : path + extra + 1] = [separator.join(cells[path : path + extra + 1])]
-            if not cells[path].strip().lower().endswith(IMAGE_SUFFIXES):
-                raise line_error(file, number, f"there are {extra} more cell(s) than the header has columns")
-        cells += [""] * (len(header) - len(cells))
-        yield number, from_text(cells[path].strip()), from_text(cells[label].strip())

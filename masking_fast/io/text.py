@@ -1,28 +1,29 @@
-"""A user's text file."""
+"""A user's text file, which is UTF-8 with or without a byte-order mark."""
 
-import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from masking_fast._base.errors import InputError
 
 LARGEST_FILE = 4 << 30
-# In order of preference. The library's own ranking, by how natural a text looks, often garbles UTF-8.
-ENCODINGS = ["utf_16", "utf_8", "cp1252"]
+LONGEST_PROBLEM = 600  # characters of a message, which may quote a line of any length
 
 
-def read_text(file: Path) -> str:
-    """UTF-8, UTF-16 or Windows-1252, with any line ending read as a newline."""
-    from charset_normalizer import from_bytes  # Here, so that the ops load nothing but torch and numpy.
-
+def read_lines(file: Path) -> Iterator[tuple[int, str]]:
+    """Each line's number and its text, with its ending, read as it is asked for."""
     if not file.is_file():
         raise InputError(f"{file} is not a file" if file.exists() else f"the file {file} does not exist")
     if file.stat().st_size > LARGEST_FILE:
         raise InputError(f"{file} is larger than the limit of {LARGEST_FILE >> 30} GiB")
-    fits = from_bytes(
-        file.read_bytes(), threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
-    )
-    decoded = min(fits, key=lambda fit: ENCODINGS.index(fit.encoding), default=None)
-    if decoded is None or "\0" in (text := str(decoded)):
-        raise InputError(f"{file} is not a text file: save it as UTF-8 text")
-    # Files that were joined keep their byte-order marks.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+    # Bytes that are not UTF-8 come as lone surrogates, so that the error can name their line.
+    with file.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as lines:
+        for number, line in enumerate(lines, start=1):
+            if "\0" in line or not (line.isascii() or line.encode(errors="ignore").decode() == line):
+                raise line_error(file, number, "this is not UTF-8 text: save the file as UTF-8")
+            yield number, line
+
+
+def line_error(file: Path, line: int, problem: str) -> InputError:
+    if len(problem) > LONGEST_PROBLEM:
+        problem = f"{problem[: LONGEST_PROBLEM // 2]} ... {problem[-LONGEST_PROBLEM // 2 :]}"
+    return InputError(f"{file}, line {line}: {problem}")

@@ -10,7 +10,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from masking_fast._base.errors import InputError, require_known
 from masking_fast.data.structures import MASKS
-from masking_fast.io.text import read_text
+from masking_fast.io.text import read_lines
 from masking_fast.train.settings import Settings
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ def to_toml(settings: Settings) -> str:
 def read_config(file: Path) -> dict[str, Any]:
     """Each setting as it would be typed after its flag. Paths count from the file's folder."""
     try:
-        table = tomlkit.parse(read_text(file)).unwrap()
+        table = tomlkit.parse("".join(line for _, line in read_lines(file))).unwrap()
     except TOMLKitError as error:
         raise InputError(f"{file} is not valid TOML: {error}") from error
     if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:

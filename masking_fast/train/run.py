@@ -6,6 +6,7 @@ from typing import Any
 from masking_fast._base.errors import InputError
 from masking_fast.data.dataset import Dataset
 from masking_fast.data.sources import read_dataset
+from masking_fast.io.lists import Columns
 from masking_fast.train import ranks, results
 from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment
@@ -32,11 +33,12 @@ def run_training(out: Path, settings: Settings) -> None:
 
 def load_data(settings: Settings) -> Dataset:
     if settings.data is None:
-        raise InputError("name the data: cifar10, cifar100 or a folder")
+        raise InputError("name the data: a folder, a table, cifar10 or cifar100")
     data, found = settings.data, list[Dataset]()
 
     def read() -> None:
-        found.append(read_dataset(data, settings.labels, settings.train_limit))
+        columns = Columns(settings.sample_column, settings.label_column)
+        found.append(read_dataset(data, settings.labels, settings.train_limit, columns))
 
     with ranks.watched():  # One process of each machine goes first, as it may have to download the data.
         ranks.on_each(lambda: read() if ranks.world().is_local_main_process else None)

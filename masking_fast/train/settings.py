@@ -28,7 +28,10 @@ RANGES = {
     "checkpoint_every": (0, math.inf),
 }
 # These say where things are and how the work is done, not what is trained. A resumed run may change them.
-INCIDENTAL = ("data", "labels", "taxonomy", "noisy_run", "compile", "workers", "checkpoint_every", "tracker")
+INCIDENTAL = (
+    *("data", "labels", "sample_column", "label_column", "taxonomy", "noisy_run"),
+    *("compile", "workers", "checkpoint_every", "tracker"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Settings:
 
     data: str | None = None
     labels: str | None = None
+    sample_column: str | None = None
+    label_column: str | None = None
     train_limit: int | None = None
     noise: str | None = None
 

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from masking_fast.data.dataset import Dataset
 from masking_fast.data.noise import corrupt, named_noise
-from masking_fast.data.structures import mask_by_name_or_file
-from masking_fast.data.taxonomies import read_taxonomy
+from masking_fast.data.structures import mask_by_name_or_file, read_taxonomy
 from masking_fast.train.method import Task
 from masking_fast.train.settings import Settings
 

@@ -23,9 +23,9 @@ from kit.trainer import (
 from safetensors.torch import save_file
 
 import masking_fast as mf
-from masking_fast.audit.labels import read_labels
 from masking_fast.data.noise import named_noise
 from masking_fast.io.classes import number_labels
+from masking_fast.io.lists import read_list
 from masking_fast.io.tables import table_bytes
 
 NAMES = ["<script>alert(1)</script>", "=1+1", 'a "b" & <i>c', "007", "NA", "e"]
@@ -110,6 +110,10 @@ def test_a_folder_takes_one_audit_at_a_time(files):
         ("# label\n2.000000000000000000e+00\n0.000000000000000000e+00\n1.000000000000000000e+00\n", "0,1,2"),
         ('Checked in May\n\n"Label",\n"2.0",\n"0.0",\n"1.0",\n', "0,1,2"),
         (",label\n0,2\n1,0\n2,1\n", "0,1,2"),
+        (",0\n0,2\n1,0\n2,1\n", "0,1,2"),
+        ("labels\n2\n0\n1\n", "0,1,2"),
+        ('"","x"\n"1",2\n"2",0\n"3",1\n', "0,1,2"),
+        ('text,label\n"So, so",2\n"two\nlines",0\nfine,1\n', "0,1,2"),
         ("label;note\n2;fine, really\n0\n1;\n", "0,1,2"),
         ("0,2\n1,0\n2,1\n", "0,1,2"),
         ("img,label\na.jpg,2\nb.jpg,0\nc.jpg,1\n", "0,1,2"),
@@ -123,7 +127,11 @@ def test_a_folder_takes_one_audit_at_a_time(files):
 )
 def test_labels_as_people_save_them(tmp_path, text, classes):
     (file := tmp_path / "labels.csv").write_text(text)
-    assert number_labels(read_labels(file, classes.split(",")), classes.split(",")).tolist() == [2, 0, 1]
+    assert number_labels(read_list(file, classes=classes.split(",")), classes.split(",")).tolist() == [
+        2,
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -146,6 +154,24 @@ def test_labels_from_savetxt_need_no_class_file(files):
     assert audit(labels="labels.txt", out="text").exit_code == audit().exit_code == 0
     text, array = (rows_of(files / out / "suspects.csv") for out in ("text", "out"))
     assert text == array
+
+
+def test_suspects_as_labels_are_matched_by_sample(files):
+    assert audit().exit_code == audit(labels="out/suspects.csv", out="again").exit_code == 0
+    assert rows_of(files / "again" / "suspects.csv") == rows_of(files / "out" / "suspects.csv")
+    (files / "named.csv").write_text("sample,given,suggested,score\nb.jpg,1,0,0.9\na.jpg,0,1,0.1\n")
+    assert "sorted by score" in error_of(audit(labels="named.csv", out="named"))
+
+
+def test_numbers_that_may_be_names_or_columns_are_refused(files):
+    (files / "classes.txt").write_text("\n".join("012453"))
+    assert "may be columns of the logits, or the names" in error_of(audit("--classes", "classes.txt"))
+
+
+def test_padded_sequences(files):
+    np.save("logits.npy", OUTPUTS.log().view(300, 10, 6))
+    np.save("labels.npy", GIVEN.view(300, 10).index_fill(1, torch.tensor(0), -100))
+    assert "of 2,700 labels" in audit().stdout
 
 
 def test_names_need_their_order(files):

@@ -150,3 +150,46 @@ def test_extreme_outputs_give_finite_findings(outputs, mask, count):
 def test_bad_input(changes, words):
     with raises_naming(ValueError, *words):
         mf.audit_labels(**{"outputs": OF_LABELS, "labels": GIVEN} | changes)
+
+
+class TestOtherArrays:
+    _, probabilities, given, _ = simulate(named_noise("tridiagonal", list("abcdef")), 3000)
+
+    @pytest.mark.parametrize("rounding", [np.round, np.floor])
+    def test_probabilities_as_bytes(self, rounding):
+        stored = rounding(self.probabilities.numpy() * 255).astype(np.uint8)
+        exact, rounded = (
+            mf.audit_labels(outputs, self.given).score > 0.5
+            for outputs in (stored / stored.sum(1, keepdims=True), stored)
+        )
+        assert (exact != rounded).sum() < 0.01 * exact.sum()
+
+    def test_bytes_on_no_known_scale_are_refused(self):
+        with raises_naming(ValueError, "unsigned", "floats"):
+            mf.audit_labels((self.probabilities * 180).byte(), self.given)
+
+    def test_labels_as_names(self):
+        names = ["abcdef"[label] for label in self.given]
+        by_name = mf.audit_labels(self.probabilities, names, classes=list("abcdef"))
+        assert torch.equal(by_name.score, mf.audit_labels(self.probabilities, self.given).score)
+
+    @pytest.mark.parametrize("axis", [1, 2])
+    def test_sequences_with_padding(self, axis):
+        kept = torch.arange(3000) % 7 > 0
+        outputs = self.probabilities.masked_fill(~kept[:, None], torch.nan).view(300, 10, 6).movedim(2, axis)
+        found = mf.audit_labels(outputs, self.given.masked_fill(~kept, -100).view(300, 10))
+        expected = mf.audit_labels(self.probabilities[kept], self.given[kept])
+        torch.testing.assert_close(found.score[kept], expected.score)
+        assert torch.equal(found.suggested[kept], expected.suggested)
+        assert torch.equal(found.suspects.sort().values, kept.nonzero()[:, 0])
+
+    def test_an_axis_of_classes_is_not_guessed(self):
+        with raises_naming(ValueError, "either axis"):
+            mf.audit_labels(self.probabilities.view(500, 6, 6), self.given.view(500, 6))
+
+    @pytest.mark.parametrize(
+        "outputs", [[torch.ones(2, requires_grad=True)] * 2, [np.ones((2, 2)), np.ones((1, 2))]]
+    )
+    def test_what_numpy_cannot_convert(self, outputs):
+        with raises_naming(ValueError, "the outputs", "pass one tensor"):
+            mf.audit_labels(outputs, [0, 1])

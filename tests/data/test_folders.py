@@ -10,6 +10,7 @@ from kit.trainer import metrics_of, succeed, write_class_folders
 
 from masking_fast._base.errors import InputError
 from masking_fast.data.discovery import read_folder
+from masking_fast.data.sources import read_dataset
 
 PLAIN = ["train/cat/1.jpg", "train/dog/1.jpg", "test/cat/1.jpg", "test/dog/1.jpg"]
 
@@ -57,6 +58,21 @@ def test_test_is_preferred_to_val(tmp_path):
     assert dataset.validation.names == ["val/cat/1.jpg", "val/dog/1.jpg"]
 
 
+def test_clean_valid_is_used_and_another_folder_of_images_is_named(tmp_path):
+    more = ["clean_valid/cat/1.jpg", "clean_valid/dog/1.jpg", "extra/cat/1.jpg", "docs/a.txt"]
+    dataset = read_folder(lay_out(tmp_path, [*PLAIN, *more]))
+    assert dataset.validation.names == more[:2]
+    assert dataset.notes == [f"the images in {tmp_path / 'extra'} are in no split, and are not used"]
+
+
+def test_a_copy_of_a_test_image_is_left_out_and_counted(tmp_path):
+    data = write_class_folders(tmp_path, train=6, test=3)
+    (data / "train/c1/copy.png").write_bytes((data / "test/c0/0.png").read_bytes())
+    dataset = read_dataset(str(data))
+    assert len(dataset.train) == 6
+    assert re.fullmatch("left out 1 copy.* such as train/c1/copy.png", dataset.notes[0])
+
+
 def test_a_relative_root(tmp_path, monkeypatch):
     monkeypatch.chdir(lay_out(tmp_path, PLAIN))
     dataset = read_folder(tmp_path.relative_to(tmp_path))
@@ -84,8 +100,11 @@ def test_links_are_followed_once(tmp_path):
     ("paths", "message"),
     [
         ([], "does not exist"),
-        (PLAIN[:2], "has no test split"),
-        (["cat/1.jpg", "dog/1.jpg"], "has no train split"),
+        (PLAIN[2:], "has no train split"),
+        (["1.jpg", "2.jpg"], "has no train split"),
+        (["seg_train/cat/1.jpg", "seg_test/cat/1.jpg"], "has no train split"),
+        (["cat/1.jpg", "dog/1.jpg"], "too few samples"),
+        (["cat/1.jpg", "dog/1.jpg", "test/1.jpg"], "may be a class or a split"),
         (PLAIN[::2], "at least 2 classes, and has 1"),
         ([*PLAIN, "train/eel/1.jpg"], "train has 'eel'"),
         ([*PLAIN, "test/eel/1.jpg"], "test has 'eel'"),

@@ -1,6 +1,7 @@
 """Decoding images, and the batches made of them."""
 
 import runpy
+import struct
 import sys
 
 import numpy as np
@@ -16,6 +17,7 @@ from masking_fast.data.crops import random_part
 from masking_fast.data.dataset import Split
 from masking_fast.data.images import decode
 from masking_fast.data.pipeline import InMemory, Streamed, draw_epoch
+from masking_fast.data.sources import read_dataset
 from masking_fast.train.loader import Loader
 
 
@@ -60,6 +62,27 @@ def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, expected):
     pixels = decode(str(path))
     assert (pixels.shape, pixels.dtype) == ((8, 8, 3), np.uint8)
     assert pixels[3, 3].tolist() == pytest.approx(expected, abs=1)
+
+
+@pytest.mark.parametrize(("dtype", "top"), [(np.float32, 200), (np.int32, 4000), (np.uint16, 4000)])
+def test_deep_grey_has_one_scale_for_the_data_set(tmp_path, dtype, top):
+    for name, share in {"train/a/1": 1, "train/b/1": 0.004, "test/a/1": 0.5, "test/b/1": 0.05}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.fromarray(np.full((4, 4), top * share, dtype)).save(tmp_path / f"{name}.tif")
+    data = read_dataset(str(tmp_path))
+    bright, *others = (int(decode(image)[0, 0, 0]) for image in (*data.train.images, *data.test.images))
+    assert bright >= 200
+    assert others == pytest.approx([0.004 * bright, 0.5 * bright, 0.05 * bright], abs=1)
+
+
+def test_a_flawed_exif_tag_spoils_no_image(tmp_path):
+    def tag(number, kind, value):
+        return struct.pack("<HHI4s", number, kind, len(value) if kind == 2 else 1, value)
+
+    # The orientation, and text where the resolution should be a fraction.
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + tag(0x0112, 3, b"\x06") + tag(0x011A, 2, b"abc\0") + bytes(4)
+    Image.new("RGB", (32, 16)).save(tmp_path / "photo.jpg", exif=exif)
+    assert decode(str(tmp_path / "photo.jpg")).shape == (32, 16, 3)
 
 
 def test_exif_rotation_is_applied(tmp_path):

@@ -3,10 +3,13 @@
 import re
 
 import pytest
+from kit.errors import raises_naming
 from kit.trainer import command, error_of, write_images
 
 from masking_fast._base.errors import InputError
 from masking_fast.data.sources import read_dataset
+from masking_fast.io.classes import number_labels, read_classes
+from masking_fast.io.lists import Columns, read_list
 
 PATHS = ["img/a,1.jpg", "img/b 2.JPG", "img/ç.png"]
 HELD_OUT = "img/x.jpg cat\nimg/y.jpg big dog\n"
@@ -21,6 +24,9 @@ FORMS = {
     "spreadsheet": "My labels;;\n;;\nLabel;Note;File name\nCAT;;img/a,1.jpg\n;;\n"
     " Big  Dog ;ok;img/b 2.JPG\ncat;;img/ç.png",
     "title": "image label list\n\nimg/a,1.jpg cat\n# checked\nimg/b 2.JPG big dog\n\nimg/ç.png cat\n",
+    "pandas": ',file_name,labels\n0,"img/a,1.jpg",cat\n1,img/b 2.JPG,big dog\n2,img/ç.png,cat\n',
+    "R": '"path" "label"\n"1" "img/a,1.jpg" "cat"\n"2" "img/b 2.JPG" "big dog"\n"3" "img/ç.png" "cat"\n',
+    "two lines": 'path,note,label\n"img/a,1.jpg","so\n# so",cat\nimg/b 2.JPG,,big dog\nimg/ç.png,,cat',
     "other paths": "img\\a,1.jpg cat\n./img/b 2.JPG big dog\nROOT/img/../img/ç.png cat\n",
     "repeats": "img/a,1.jpg cat\nimg/b 2.JPG big dog\nimg/a,1.jpg Cat\nimg/ç.png cat",
     "a test image": "img/a,1.jpg cat\nimg/x.jpg cat\nimg/b 2.JPG big dog\nimg/ç.png cat",
@@ -48,9 +54,66 @@ def test_every_form_reads_the_same(root, form, name):
     assert dataset.train.images == [str(root / path) for path in PATHS]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_encodings(root, encoding):
-    assert read(root, FORMS["header"], encoding=encoding).train.names == PATHS
+def test_a_byte_order_mark(root):
+    assert read(root, FORMS["header"], encoding="utf-8-sig").train.names == PATHS
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("a.jpg cat\nb.jpg кот".encode("cp1251"), 2),
+        ("a.jpg café\nb.jpg café\n".encode() + b"c.jpg caf\xe9", 3),
+        ("a.jpg cat".encode("utf-16"), 1),
+        (b"PK\x03\x04\x00\x00\x00", 1),
+    ],
+)
+def test_other_bytes_than_utf_8_are_refused_with_their_line(root, content, line):
+    (root / "train.txt").write_bytes(content)
+    with raises_naming(InputError, f"train.txt, line {line}", "as UTF-8"):
+        read_dataset(str(root))
+
+
+def test_columns_that_are_not_read_are_named(root):
+    dataset = read(root, "image_id,label,source\nimg/ç.png,cat,web\nimg/b 2.JPG,big dog,web\n")
+    assert dataset.classes == ["big dog", "cat"]
+    assert "not read: 'source'" in dataset.notes[0]
+
+
+def test_options_name_the_columns_of_the_training_list(root):
+    (root / "train.txt").write_text("Datei,Tier,label\nimg/ç.png,cat,x\nimg/b 2.JPG,big dog,x\n")
+    assert read_dataset(str(root), columns=Columns("datei", "Tier")).train.labels.tolist() == [1, 0]
+    with raises_naming(InputError, "line 1", "'Datei', 'Tier', 'label'"):
+        read_dataset(str(root), columns=Columns(label="Art"))
+
+
+def test_ids_find_their_files_and_accents_match_however_they_are_stored(root):
+    write_images(root, ["img/shot_1.JPEG", "cafe\u0301/a.png"], [0, 1], side=9)
+    dataset = read(root, "ImageId,Class\nimg/shot_1,cat\ncaf\u00e9/a.png,big dog\n")
+    assert dataset.train.names == ["img/shot_1.JPEG", "cafe\u0301/a.png"]
+
+
+def test_a_class_with_no_sample_is_named(root):
+    (root / "classes.txt").write_text("breed\ncat\ndog\n")
+    (root / "test.txt").write_text("img/x.jpg 0\nimg/y.jpg 1\n")
+    [note] = read(root, "img/a,1.jpg 0\nimg/ç.png 1\n").notes
+    assert "no sample, such as 'dog': remove the line 'breed' if it is a header" in note
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["cat\ndog, big\n", 'cat,\n"dog, big",\n', ',0\n0,cat\n1,"dog, big"\n', "id;name\n1;dog, big\n0;cat\n"],
+)
+def test_classes_as_people_save_them(tmp_path, text):
+    (file := tmp_path / "classes.txt").write_text(text)
+    assert read_classes(file) == ["cat", "dog, big"]
+
+
+@pytest.mark.parametrize("label", ["1,000", "1.000"])
+def test_a_thousand_is_never_taken_for_one(tmp_path, label):
+    (file := tmp_path / "train.csv").write_text(f'path,label\na.jpg,"{label}"\n')
+    assert number_labels(read_list(file), [*map(str, range(10))]).tolist() == [1]
+    with raises_naming(InputError, "line 2", "'1' or '1000'"):
+        number_labels(read_list(file), [*map(str, range(2000))])
 
 
 @pytest.mark.parametrize("header", ["name", "Class name", "# in order"])
@@ -101,10 +164,15 @@ def test_a_bad_line_is_named(root, last, message, class_file):
     [
         ("\n,,\n", "is empty"),
         ("path,label\n", "has a header and no rows"),
-        ("path,label,label\nimg/ç.png,cat,cat", "line 1: two columns are named 'label'"),
-        ("path,label\nimg/ç.png,cat,big dog", "line 2: there are 1 more cell(s)"),
+        ("path,label,label\nimg/ç.png,cat,cat", "line 1: the two columns 'label' and 'label'"),
+        ("path,label\nimg/ç.png,cat,big dog", "line 2: there are more cells"),
         ("path,label\n,cat", "line 2: there is no path"),
-        ("PK\x03\x04\x00\x00\x00", "is not a text file"),
+        ("img/ç.png,cat,web", "line 1: 'cat,web' is several cells"),
+        ("Bild,Tier\nimg/ç.png,cat", "line 1: cannot tell which of the columns 'Bild', 'Tier'"),
+        ("Bild,Tier\nshot_1,cat", "If this line names the columns, name them with --sample-column"),
+        ("path,class,category\nimg/ç.png,cat,pet", "columns 'path', 'class', 'category'"),
+        ("img/ç.png,cat\npath,label\nimg/x.jpg,cat", "line 1: this row stands above the header"),
+        ('text,label\n"Shares fell, again.",cat', "train reads images or saved features"),
         (HELD_OUT, "is a validation or test image too"),
     ],
 )

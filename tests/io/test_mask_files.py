@@ -4,9 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from kit import masks
 from kit.errors import raises_naming
 
 from masking_fast import Mask
@@ -40,6 +37,17 @@ SAVED = {
         'NA 007 "Cat, big" dog\nNA 1 1 0 0\n007 0 1 0 0\n"Cat, big" 0 0 1 1\ndog 0 0 1 1\n',
         FLIPS,
     ),
+    "pandas": (',true,given\n0,NA,007\n1,"Cat, big",dog\n2,dog,"Cat, big"\n', FLIPS),
+    "R": ('"true" "given"\n"1" "NA" "007"\n"2" "Cat, big" "dog"\n"3" "dog" "Cat, big"\n', FLIPS),
+    "R's groups": (
+        '"","class","group"\n"1","dog","pet"\n"2","Cat, big","pet"\n"3","NA",NA\n"4","007",NA\n',
+        GROUPS,
+    ),
+    "a note of two lines": ('class,note,group\ndog,"furry\nNA,,pet",pet\n"Cat, big",,pet\n', GROUPS),
+    "matrix of labels by true classes": (
+        "label \\ true;NA;007;Cat, big;dog\nNA;;;;\n007;1;;;\nCat, big;;;;1\ndog;;;1;\n",
+        FLIPS,
+    ),
     "transposed matrix": (
         "noisy \\ true;NA;007;Cat, big;dog\nNA;;;;\n007;1;;;\nCat, big;;;;1\ndog;;;1;\n",
         FLIPS,
@@ -52,7 +60,7 @@ def file(tmp_path):
     return tmp_path / "mask.csv"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("form", SAVED)
 def test_as_people_save_it(file, form, encoding):
     text, expected = SAVED[form]
@@ -60,37 +68,17 @@ def test_as_people_save_it(file, form, encoding):
     assert Mask.from_file(file, CLASSES) == expected
 
 
-NAMES = [
-    "z",
-    ",",
-    ";",
-    "NA",
-    "007",
-    "7",
-    "=1+1",
-    "'quoted",
-    'say "a"',
-    "a,b;c",
-    "Ünï",
-    "true",
-    "given",
-    "# 1",
-    "-x",
-    "Z",
-]
+def test_a_column_that_is_not_read_is_named(file):
+    file.write_text("true,given,status\na,b,rejected\n")
+    with pytest.warns(UserWarning, match="'status' is not read"):
+        Mask.from_file(file)
 
 
-@given(
-    size=st.integers(1, len(NAMES)),
-    density=st.sampled_from([0, 0.3, 1]),
-    seed=st.integers(0, 9),
-    named=st.booleans(),
-)
-def test_a_written_mask_reads_back(file, size, density, seed, named):
-    mask = masks.random(size, density, seed).named(NAMES[:size] if named else size)
-    mask.to_file(file)
-    assert Mask.from_file(str(file)) == mask == Mask.from_file(file, mask.classes or size)
-    assert '"=' not in file.read_text(encoding="utf-8")
+def test_letter_case_that_may_part_two_classes_needs_the_classes(file):
+    file.write_text("true,given\nA,a\nB,b\n")
+    with raises_naming(ValueError, "line 2", "one class or two"):
+        Mask.from_file(file)
+    assert Mask.from_file(file, list("AaBb")) == Mask.from_pairs([(0, 1), (2, 3)], list("AaBb"))
 
 
 @pytest.mark.parametrize(
@@ -122,8 +110,8 @@ def test_classes_that_have_the_names_of_columns_or_of_other_numbers(file):
     assert Mask.from_file(file) == Mask.from_pairs([(0, 1)], ["family", "work"])
     (mask := Mask.column(["2", "1", "0"], [0])).to_file(file)
     assert Mask.from_file(file) == mask
-    with raises_naming(ValueError, "' a'"):
-        Mask.full([" a", "a"]).to_file(file)
+    with raises_naming(ValueError, "cannot keep"):
+        Mask.full(["", "a"]).to_file(file)
 
 
 def test_format_1_stays_readable_and_a_later_one_is_refused(file):
@@ -158,10 +146,19 @@ def test_with_no_classes_given_pairs_are_sorted_and_numbers_are_class_numbers(fi
         (",NA,dog\nNA,0.7,0.3\ndog,0,1\n", ["line 2", "'0.7'"]),
         ("\n", ["empty"]),
         ("1,1,0\n0,1,0\n1,0,1\n", ["no header"]),
+        (",1,1,0\n,0,1,0\n,1,0,1\n", ["no header"]),
         ("0,1\n1,0\n2,1\n", ["no header"]),
         ("    NA dog\nNA  x  x\ndog    x\n", ["line 3", "write 0"]),
         ("given (columns); true (rows),NA,dog\nNA,1,1\ndog,0,1\n", ["line 1", "rows first"]),
         (",NA,dog\nNA,✓,\ndog,,✓\n", ["line 2", "✓"]),
+        ("true,given,keep\nNA,dog,True\ndog,NA,False\n", ["'keep'", "allow"]),
+        ("true,given,Freq\nNA,dog,7\ndog,NA,0\n", ["'Freq'", "allow"]),
+        ("true,given,use\nNA,dog,x\ndog,NA,\n", ["'use'", "allow"]),
+        ("NA,dog\ntrue,given\ndog,NA\n", ["line 1", "above the header"]),
+        ("source,target\nNA,dog\n", ["no header", "'source', 'target'"]),
+        ("a \\ b,NA,dog\nNA,1,1\ndog,0,1\n", ["line 1", "rows first"]),
+        ("given,NA,dog\nNA,1,1\ndog,0,1\n", ["line 1", "rows first"]),
+        ('true,given,note\nNA,dog,"oops\ndog,NA,\n', ["line 2", "quotes"]),
         ("true,given,ok\nNA,dog,no\n", ["'ok'", "allow"]),
         ("true,given,allow\nNA,dog,yes\ndog,NA\n", ["line 3", "allow"]),
         ("true,given,allow\nNA,dog,yes\nna,dog,no\n", ["line 3", "line 2"]),

@@ -23,7 +23,7 @@ from torch import nn
 from masking_fast import Mask
 from masking_fast._base.errors import InputError
 from masking_fast.data.sources import read_dataset
-from masking_fast.data.taxonomies import read_taxonomy
+from masking_fast.data.structures import read_taxonomy
 from masking_fast.train.last_layer import find_last_layer
 from masking_fast.train.methods.masking import Masking
 from masking_fast.train.settings import Settings
@@ -52,7 +52,7 @@ TAXONOMIES = {
     "spreadsheet": (
         "My taxonomy;;;\r\n;;;\r\nkingdom;class;family;species\r\n"
         + PATHS.replace(",", ";").replace("; ", ", ").upper()
-    ).encode("utf-16"),
+    ).encode("utf-8-sig"),
     "arrows": (
         "# v2\nanimal\nanimal > bird > Owl\n"
         + PATHS.replace('"', "").replace(",", " > ").replace(" >  ", ", ")
@@ -64,6 +64,12 @@ TAXONOMIES = {
     "by id": b"id;name;parent\n1;Cat;5\n2;Lynx;5\n3;Wolf;6\n4;Carp, common;8\n"
     b"5;feline;7\n6;canine;7\n7;mammal;\n8;fish;\n",
     "pairs": ("class\tparent\n" + "".join(f"{child}\t{parent}\n" for child, parent in PAIRS)).encode(),
+    "a note of two lines, and none": (
+        "class;note;parent\n"
+        + "".join(f'{child};"furry\nsmall";{parent or "none"}\n' for child, parent in PAIRS)
+    )
+    .replace("cyprinid", "NA", 1)
+    .encode(),
     "swapped": (
         "Title\nParent,Name\n\n" + "".join(f'{parent},"{child}"\n' for child, parent in PAIRS)
     ).encode("utf-8-sig"),
@@ -232,7 +238,7 @@ def test_a_taxonomy_as_people_save_it(tmp_path, form):
         ("class;parent\n" + "".join(f"{name};a\n" for name in CLASSES) + "a;b\nb;a\n", ["cycle"]),
         (PATHS.replace("animal,mammal,canine", ",,canine"), ["line 3", "every ancestor"]),
         ("".join(f"sku{n};{name}\n" for n, name in enumerate(CLASSES)), ["share an ancestor"]),
-        ("Cat\nLynx\n", ["lacks 4"]),
+        ("Cat\nLynx\n", ["lacks 2"]),
     ],
 )
 def test_a_taxonomy_that_cannot_serve(tmp_path, text, words):
@@ -250,6 +256,13 @@ def test_names_too_long_for_the_model_s_header_stay_beside_it(tmp_path, monkeypa
     assert load_classifier(model)[1].classes == names
     with raises_naming(ValueError, "metrics.json"):
         load_classifier(model.rename(tmp_path / model.name))
+
+
+@pytest.mark.parametrize("header", ["class,group", "class,parent"])
+@pytest.mark.parametrize("blank", ["none", "NA", "-", ""])
+def test_classes_with_no_group_are_no_siblings(tmp_path, header, blank):
+    (file := tmp_path / "groups.csv").write_text(f"{header}\na,x\nb,x\nc,{blank}\nd,{blank}\n")
+    assert read_taxonomy(file, list("abcd"), 1) == Mask.from_groups([0, 0, 1, 2], list("abcd"))
 
 
 def test_numbered_groups_are_not_taken_for_numbered_classes(tmp_path):

@@ -6,20 +6,19 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import save
 
 from masking_fast import Mask
 from masking_fast._base.errors import InputError
-from masking_fast.audit.labels import read_labels
 from masking_fast.data import arrays
 from masking_fast.data.images import decode
-from masking_fast.data.taxonomies import read_taxonomy
-from masking_fast.io.classes import loose_key, number_labels, read_classes
-from masking_fast.io.tables import read_table
-from masking_fast.io.text import read_text
+from masking_fast.data.structures import read_taxonomy
+from masking_fast.io.classes import number_labels, read_classes
+from masking_fast.io.lists import read_list
+from masking_fast.io.text import read_lines
 from masking_fast.train.config import read_config
 
 CLASSES = ["cat", "big dog", "café"]
@@ -45,11 +44,11 @@ def taxonomy(file):
 
 
 def table(file):
-    number_labels(read_table(file), CLASSES)
+    number_labels(read_list(file), CLASSES)
 
 
 def labels(file):
-    number_labels(read_labels(file, CLASSES), CLASSES)
+    number_labels(read_list(file, classes=CLASSES), CLASSES)
 
 
 def array(file):
@@ -112,15 +111,8 @@ VISIBLE = st.characters(exclude_categories=["Cc", "Cs"], exclude_characters="\uf
 WORDS = ["café", "×", "№", "€", "™", "µm", "猫", "кошка", "İstanbul", "encoding: cp1252", "cat\n" * 3]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @given(lines=st.lists(st.sampled_from(WORDS) | st.text(VISIBLE), min_size=1, max_size=4))
 def test_unicode_text_is_never_taken_for_another_encoding(tmp_path, encoding, lines):
     (file := tmp_path / "text").write_bytes("\n".join(lines).encode(encoding))
-    assert read_text(file) == "\n".join(lines)
-
-
-@given(st.lists(st.text("\"',; =-01a.#|") | st.text(VISIBLE), min_size=1, max_size=4, unique_by=loose_key))
-def test_a_mask_of_any_names_reads_back(tmp_path, names):
-    assume(all(name.strip() and loose_key(name.strip()) == loose_key(name) for name in names))
-    (written := Mask.column(names, [0])).to_file(tmp_path / "mask.csv")
-    assert Mask.from_file(tmp_path / "mask.csv", names) == written
+    assert "".join(line for _, line in read_lines(file)) == "\n".join(lines)

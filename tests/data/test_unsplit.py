@@ -1,0 +1,77 @@
+"""One folder, one table or one array, with no test split."""
+
+import numpy as np
+import pytest
+from kit.errors import raises_naming
+from kit.trainer import write_images
+
+from masking_fast._base.errors import InputError
+from masking_fast.data.sources import read_dataset
+
+SIZES = {"cat": 20, "dog": 10, "train": 5}  # A class may have the name of a split.
+LABELLED = [(f"{name}/{name}{n}.png", name) for name, size in SIZES.items() for n in range(size)]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    write_images(tmp_path / "photos", [path for path, _ in LABELLED], [0] * len(LABELLED))
+    return tmp_path / "photos"
+
+
+def write_table(file, rows, header="path,label"):
+    file.write_text("\n".join([header, *map(",".join, rows)]))
+    return str(file)
+
+
+def test_a_fifth_of_each_class_is_held_out_and_said_so(photos):
+    (photos / "run").mkdir()
+    dataset = read_dataset(str(photos))
+    assert (dataset.classes, dataset.test.labels.bincount().tolist()) == (list(SIZES), [4, 2, 1])
+    assert sorted([*dataset.train.names, *dataset.test.names]) == sorted(path for path, _ in LABELLED)
+    assert "7 of the 35 samples are held out" in dataset.notes[0]
+
+
+def test_a_table_in_any_order_holds_out_the_same(photos):
+    expected = set(read_dataset(str(photos)).test.names)
+    table = write_table(photos / "labels.csv", LABELLED[::-1])
+    assert set(read_dataset(table).test.names) == set(read_dataset(str(photos)).test.names) == expected
+
+
+def test_a_new_class_changes_no_other_and_what_was_trained_on_is_held_out_last(photos):
+    before = read_dataset(str(photos))
+    write_images(photos, [f"ant/{n}.png" for n in range(5)], [0] * 5)
+    assert read_dataset(str(photos)).test.names[1:] == before.test.names
+    write_images(photos, [f"cat/new{n}.png" for n in range(30)], [0] * 30)
+    trained = set(before.train.names)
+    assert trained.isdisjoint(read_dataset(str(photos), trained=trained).test.names)
+
+
+def test_corrected_labels_keep_the_held_out_part_and_reach_it(photos, tmp_path):
+    table = write_table(tmp_path / "mine.csv", [(path, "dog") for path, _ in LABELLED])
+    dataset = read_dataset(str(photos), table)
+    assert dataset.test.names == read_dataset(str(photos)).test.names
+    assert {*dataset.train.labels.tolist(), *dataset.test.labels.tolist()} == {1}
+
+
+def test_a_column_may_assign_the_splits(photos):
+    splits = ["Test" if row % 5 == 0 else "train" for row in range(len(LABELLED))]
+    rows = [(*row, split) for row, split in zip(LABELLED, splits, strict=True)]
+    dataset = read_dataset(write_table(photos / "all.csv", rows, "path,label,split"))
+    assert (dataset.test.names, dataset.parted) == ([path for path, _ in LABELLED[::5]], False)
+
+
+@pytest.mark.parametrize(
+    ("labels", "words"), [(["cat", "NA"], "missing label"), (["a", "A", "b"], "one class or two")]
+)
+def test_labels_that_may_be_no_class_of_their_own(photos, labels, words):
+    rows = [(path, labels[row % len(labels)]) for row, (path, _) in enumerate(LABELLED)]
+    with raises_naming(InputError, words, "classes.txt"):
+        read_dataset(write_table(photos / "all.csv", rows))
+
+
+def test_features(tmp_path):
+    np.save(tmp_path / "train", np.arange(40.0).reshape(20, 2))
+    np.save(tmp_path / "train_labels", np.arange(20) % 2)
+    test = read_dataset(str(tmp_path)).test
+    assert test.labels.bincount().tolist() == [2, 2]
+    assert [f"train/{row[0] / 2:.0f}" for row in test.images[:]] == test.names
