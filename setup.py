@@ -28,7 +28,7 @@ from setuptools.errors import CompileError, OptionError
 CSRC = Path(__file__).resolve().parent / "csrc"
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi"]
 # Quotients are good to two units in the last place. Exact ones call a subroutine wherever a number is tiny.
-NVCC_FLAGS = ["-std=c++17", "-O2", "--prec-div=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+NVCC_FLAGS = ["-std=c++17", "-O2", "--prec-div=false", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 PYTHON = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
@@ -93,9 +93,9 @@ def cuda_recipe() -> Recipe:
 
 
 def default_targets() -> str:
-    """From the T4 to Blackwell, less those that this nvcc is too old for."""
+    """From the T4 to Blackwell, less the last two if this nvcc is too old for them."""
     known = subprocess.run([*NVCC, "--list-gpu-code"], capture_output=True, text=True).stdout.split()
-    return " ".join(name for name in ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120") if name in known)
+    return " ".join(["75", "80", "90", *(name for name in ("sm_100", "sm_120") if name in known)])
 
 
 def cuda_targets() -> list[str]:

@@ -127,11 +127,10 @@ CHECKED = {
 }
 
 
-@pytest.mark.parametrize("page", sorted(set(PAGES) - {"tutorial.md", "trainers.md"}))
-def test_an_example_with_no_test_of_its_own_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for example in examples(page)[CHECKED.get(page, 0) :]:
-        run(example)
+def test_every_example_has_a_test_of_its_own():
+    """Those of the tutorial and of the other trainers are run whole, above."""
+    counts = {page: len(examples(page)) for page in set(PAGES) - {"tutorial.md", "trainers.md"}}
+    assert {page: count for page, count in counts.items() if count} == CHECKED
 
 
 def test_the_module_example_learns_from_its_batch():

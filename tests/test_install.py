@@ -125,7 +125,7 @@ def test_cuda_kernels_that_are_declined_are_not_left_from_an_earlier_build(clone
 @pytest.mark.parametrize(
     ("chosen", "expected"),
     [
-        ("", {"sm_80", "sm_90", "compute_90"}),
+        ("", {"sm_75", "sm_80", "sm_90", "compute_90"}),
         ("9.0", {"sm_90", "compute_90"}),
         ("sm_100,86", {"sm_86", "sm_100", "compute_100"}),
     ],
@@ -138,9 +138,9 @@ def test_an_nvcc_that_fails_stops_the_build_and_names_the_way_out(clone, broken_
     assert set(re.findall(r",code=(\w+)", done.stdout)) == expected
 
 
-@pytest.mark.parametrize("chosen", ["75", "hopper"])
+@pytest.mark.parametrize("chosen", ["70", "hopper"])
 def test_an_architecture_that_cannot_be_built_is_named(clone, broken_nvcc, chosen):
     environment = broken_nvcc | {"MASKING_FAST_CUDA_ARCHS": chosen}
     done = python("setup.py", "build_ext", cwd=clone, check=False, **environment)
     assert done.returncode != 0
-    assert f"MASKING_FAST_CUDA_ARCHS must list capabilities from 80 up, got '{chosen}'" in done.stderr
+    assert f"MASKING_FAST_CUDA_ARCHS must list capabilities from 75 up, got '{chosen}'" in done.stderr

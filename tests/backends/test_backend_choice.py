@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from kit.backends import Backend
+from kit.backends import Backend, cpu
 from kit.compare import evaluate
 from kit.errors import raises_naming
 from kit.modules import job_of
@@ -12,9 +12,8 @@ from kit.problems import draw, in_float64, leaves, map_tensors
 from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
-from masking_fast.backends import cpu
 
-pytestmark = pytest.mark.skipif(not cpu.instruction_sets(), reason="the CPU kernels are not built")
+pytestmark = pytest.mark.skipif(cpu is None, reason="the CPU kernels are not built")
 
 PROBLEM = draw(mf.Mask.tridiagonal(100), 50, leak=0.1)
 REFERENCE = Backend("reference")

@@ -7,7 +7,8 @@ import torch
 
 import masking_fast as mf
 from masking_fast import backends
-from masking_fast.backends import cpu
+
+cpu = backends.KERNELS.get("cpu")  # None on an install with no compiler
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Backend:
         return self.name in backends.GPU_NAMES and self.device == "cpu"
 
     def why_unavailable(self):
-        if self.instruction_set and self.instruction_set not in cpu.instruction_sets():
+        if self.instruction_set and self.instruction_set not in (cpu.instruction_sets() if cpu else ()):
             return f"no {self.instruction_set} kernels for this CPU"
         return None
 
@@ -37,7 +38,7 @@ class Backend:
             yield
 
 
-def on_a_card_or_emulated(name):
+def on_a_gpu_or_emulated(name):
     """The GPU back end, if it has something to run on. One that fails its self-check fails every test."""
     if backends.readiness.is_built(name):
         if backends.KERNELS[name].kernels.is_emulated():
@@ -51,8 +52,8 @@ BACKENDS = [
     Backend("cpu", instruction_set="avx512"),
     Backend("cpu", instruction_set="avx2"),
     Backend("cpu", instruction_set="portable"),
-    *on_a_card_or_emulated("triton"),
-    *on_a_card_or_emulated("cuda"),
+    *on_a_gpu_or_emulated("triton"),
+    *on_a_gpu_or_emulated("cuda"),
 ]
 
 

@@ -1,4 +1,4 @@
-"""The CUDA extension as it was built: it fits a card, does not spill, and moves rows 16 bytes at a time."""
+"""The CUDA extension as it was built: it fits each GPU, does not spill, and moves rows 16 bytes at a time."""
 
 import os
 import re
@@ -12,18 +12,17 @@ import pytest
 import torch
 from backends.gpu import sass
 
-from masking_fast.backends.gpu.kernels import Kernels
-
 SPEC = find_spec("masking_fast._cuda")
 WANTED = shutil.which("nvcc") and os.environ.get("MASKING_FAST_CUDA") != "0"
 pytestmark = pytest.mark.skipif(not (SPEC or WANTED), reason="the CUDA kernels need nvcc")
 
-SHARED_BYTES = 48 * 1024  # what any card gives a block without being asked
+SHARED_BYTES = (48 - 32) * 1024  # what any GPU gives a block without being asked, less a tile's slots
 PRINTF_BYTES = 16  # an assert's values go by the stack
-MOST_THREADS = {"update": 1024}  # in a block; 512 for the rest
+KERNELS = {"normalise", "survey", "hard", "by_label", "by_class", "dense_forward", "dense_backward"}
+KERNELS |= {"theta_gradient", "structure", "sigmoid", "transpose", "schedule"}
 # Each dtype as a template argument, and how many of it a vector holds.
 DTYPES = {"float32": ("If", 4), "bfloat16": ("I13__nv_bfloat16", 8), "float16": ("I6__half", 8)}
-PLAIN, SPANNING = "Lb0", "Lb1"
+PLAIN, SPANNING = "EELb0ELi1", "EELb1ELi1"
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +34,11 @@ def library():
 read = cache(sass.kernels)
 
 
-@pytest.fixture(params=["sm_80", "sm_90"])
+@pytest.fixture(params=["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
 def kernels(request, library):
     chosen = "MASKING_FAST_CUDA_ARCHS" in os.environ or torch.cuda.is_available()
     if chosen and request.param not in sass.architectures(library):
-        pytest.skip("built for other cards only")
+        pytest.skip("built for other GPUs only")
     return read(library, request.param)
 
 
@@ -47,11 +46,19 @@ def name_of(kernel):
     return re.search(r"\d([a-z][a-z_]+)_kernel", kernel.name)[1]
 
 
-def row_loops(kernels, name, arguments):
-    """The innermost loops that load 16 bytes at a time, shortest first."""
-    (kernel,) = (kernel for kernel in kernels if f"{name}_kernel{arguments}" in kernel.name)
-    wide = [loop for loop in kernel.loops() if sass.count(loop, "LDG", "128")]
-    return [loop for loop in wide if not any(set(other) < set(loop) for other in wide)]
+def loops_with(kernels, name, *instruction):
+    """A kernel's innermost loops that hold the instruction, shortest first."""
+    (kernel,) = (kernel for kernel in kernels if re.search(name, kernel.name))
+    found = [loop for loop in kernel.loops() if sass.count(loop, *instruction)]
+    return [loop for loop in found if not any(set(other) < set(loop) for other in found)]
+
+
+def hard(dtype, variant):
+    return f"hard_kernel.*Stretch{DTYPES[dtype][0]}{variant}"
+
+
+def exponentials(loop):
+    return sass.count(loop, "MUFU", "EX2")
 
 
 def test_the_newest_architecture_is_also_kept_as_ptx(library):
@@ -74,51 +81,58 @@ def test_a_launch_that_fails_raises(library, monkeypatch):
 
 
 def test_every_kernel_fits_and_none_spills(kernels):
-    methods = {name for name in vars(Kernels) if not name.startswith("_")}
-    assert set(map(name_of, kernels)) == {"normalise", *methods}
+    assert set(map(name_of, kernels)) == KERNELS
     for kernel in kernels:
-        assert kernel.registers * MOST_THREADS.get(name_of(kernel), 512) <= 2**16, kernel.name
+        assert kernel.registers * 512 <= 2**16, kernel.name
         assert kernel.shared <= SHARED_BYTES, kernel.name
         assert kernel.stack <= PRINTF_BYTES, kernel.name
         assert kernel.local == sass.count(kernel.instructions, "LDL") == 0, kernel.name
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("name", "variant"), [("hard_forward", PLAIN), ("dense_forward", "")])
-def test_the_forward_loop_is_four_wide_loads_and_little_else(kernels, name, variant, dtype):
-    argument, size = DTYPES[dtype]
-    (loop,) = row_loops(kernels, name, argument + variant)
-    assert sass.count(loop, "LDG") == sass.count(loop, "LDG", "128") == 4
-    assert sass.count(loop, "MUFU") == 4 * size + 1
-    assert not sum(sass.count(loop, slow) for slow in ("STG", "BAR", "SHFL"))
-    assert len(loop) <= 8.5 * 4 * size
+@pytest.mark.parametrize("variant", [PLAIN, SPANNING])
+def test_a_row_goes_to_shared_memory_16_bytes_at_a_time(kernels, request, dtype, variant):
+    way = "STS" if "sm_75" in request.node.name else "LDGSTS"  # Before sm_80 it passes through registers.
+    loops = loops_with(kernels, hard(dtype, variant), way, "128")
+    assert loops
+    for loop in loops:
+        assert sass.count(loop, way) == sass.count(loop, way, "128")
+        assert sass.count(loop, "LDG") == sass.count(loop, "LDG", "128")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_sum_takes_one_exponential_for_each_logit_and_little_else(kernels, dtype):
+    size = DTYPES[dtype][1]
+    loops = loops_with(kernels, hard(dtype, PLAIN), "LDS", "128")
+    (loop,) = (loop for loop in loops if exponentials(loop) and not sass.count(loop, "STG"))
+    assert exponentials(loop) == size * sass.count(loop, "LDS", "128")
+    assert not sum(sass.count(loop, slow) for slow in ("LDG", "BAR", "SHFL"))
+    assert len(loop) <= 8.5 * exponentials(loop)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_column_that_spans_the_row_is_summed_in_the_same_loop(kernels, dtype):
-    argument, size = DTYPES[dtype]
-    (loop,) = row_loops(kernels, "hard_forward", argument + SPANNING)
-    assert sass.count(loop, "LDG", "128") == 4
-    assert sass.count(loop, "MUFU") == 2 * 4 * size + 1
+    loops = loops_with(kernels, hard(dtype, SPANNING), "LDS", "128")
+    (loop,) = (loop for loop in loops if exponentials(loop) and not sass.count(loop, "STG"))
+    assert 4 * sass.count(loop, "LDG", "128") == DTYPES[dtype][1] * sass.count(loop, "LDS", "128")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_backward_loops_load_and_store_wide_at_any_alignment(kernels, dtype):
-    argument, size = DTYPES[dtype]
-    loops = row_loops(kernels, "hard_backward", argument)
-    # Two that straddle, with two loads for each store, and the stream.
-    assert [(sass.count(loop, "LDG"), sass.count(loop, "STG")) for loop in loops] == [(2, 1), (4, 2), (4, 4)]
+def test_the_gradient_is_stored_wide_at_any_alignment_and_reads_no_aligned_row_again(kernels, dtype):
+    loops = [loop for loop in loops_with(kernels, hard(dtype, PLAIN), "STG", "128") if exponentials(loop)]
+    # One from shared memory, and two that straddle, with two loads for each store.
+    assert sorted(sass.count(loop, "LDG") / sass.count(loop, "STG") for loop in loops) == [0, 2, 2]
     for loop in loops:
         assert sass.count(loop, "LDG", "128") == sass.count(loop, "LDG")
         assert sass.count(loop, "STG", "128") == sass.count(loop, "STG")
-        assert sass.count(loop, "MUFU") == size * sass.count(loop, "STG")
+        assert exponentials(loop) == DTYPES[dtype][1] * sass.count(loop, "STG")
         assert not sass.count(loop, "BAR") + sass.count(loop, "SHFL")
-    assert len(loops[-1]) <= 8.5 * 4 * size
+        assert sass.count(loop, "LDG") or len(loop) <= 8.5 * exponentials(loop)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("backward", ["Lb0", "Lb1"])
 def test_the_sigmoid_loads_and_stores_wide(kernels, dtype, backward):
-    (loop,) = row_loops(kernels, "sigmoid", DTYPES[dtype][0] + backward)
+    (loop,) = loops_with(kernels, f"sigmoid_kernel{DTYPES[dtype][0]}{backward}", "LDG", "128")
     assert sass.count(loop, "LDG", "128") == sass.count(loop, "LDG")
     assert sass.count(loop, "STG", "128") == sass.count(loop, "STG") == 1

@@ -28,14 +28,14 @@ FAULTS = {
     "misaligned-vector": ("address", "misaligned"),
 }
 
-# The same, and then a piece of hard_backward.cu with what takes its place.
+# The same, and then a piece of hard.cu with what takes its place.
 PLANTED = {
-    "race": ("thread", RACE, "group.sync();", ""),
+    "race": ("thread", RACE, "group_.sync();", ""),
     "off-by-one": (
         "address",
         OVERFLOW,
-        "streams ? stretch.size()",
-        "streams ? stretch.size() + 1",
+        "logits_(pass, row, stretch_, group)",
+        "logits_(pass, row, {stretch_.begin, stretch_.end + 1}, group)",
     ),
 }
 
@@ -64,9 +64,9 @@ def test_a_fault_is_caught_and_its_cure_passes(fault):
 @pytest.mark.parametrize("fault", PLANTED)
 def test_the_conformance_suite_fails_on_a_planted_fault(fault, tmp_path):
     sanitizer, words, sound, faulty = PLANTED[fault]
-    source = (build.KERNELS / "hard_backward.cu").read_text(encoding="utf-8")
+    source = (build.KERNELS / "hard.cu").read_text(encoding="utf-8")
     assert source.count(sound) == 1
-    planted = tmp_path / "hard_backward.cu"
+    planted = tmp_path / "hard.cu"
     planted.write_text(source.replace(sound, faulty), encoding="utf-8")
 
     extension, log = build.extension(sanitizer, planted), tmp_path / "log"
