@@ -17,7 +17,7 @@ struct Matrix {
   explicit operator bool() const { return data != nullptr; }
 };
 
-// `count` contiguous matrices of 2- or 4-byte numbers, and the room for their transposes.
+// `count` contiguous matrices of 2- or 4-byte numbers, and a buffer for their transposes.
 struct Matrices {
   const void* from;
   void* to;
@@ -39,7 +39,7 @@ struct Layout {
 
   // Reads the packing that masking_fast/sparse/layout.py writes.
   static Layout unpack(const int32_t* layout, int64_t classes, int64_t nnz, int64_t widest_row,
-                        int64_t widest_column) {
+                       int64_t widest_column) {
     const int32_t *diagonal = layout + 2 * (classes + 1), *cells = diagonal + classes;
     return {classes,  nnz,   widest_row,  widest_column,   layout,          layout + classes + 1,
             diagonal, cells, cells + nnz, cells + 2 * nnz, cells + 3 * nnz, cells + 4 * nnz};

@@ -22,7 +22,9 @@ MF_DEVICE float own_mass(const Elbo& elbo, int64_t thread, int64_t threads) {
   return mass;
 }
 
-MF_DEVICE bool weighs_labels(const Elbo& elbo) { return elbo.reduction == Reduction::kMean && elbo.target.labels; }
+MF_DEVICE bool weighs_labels(const Elbo& elbo) {
+  return elbo.reduction == Reduction::kMean && elbo.target.labels;
+}
 
 MF_DEVICE float denominator_of(const Elbo& elbo, float mass) {
   return elbo.reduction != Reduction::kMean ? 1.f : elbo.target.labels ? mass : float(elbo.model.rows);
@@ -46,7 +48,9 @@ class Batch {
   }
 
   // These two must follow await_previous.
-  MF_DEVICE float denominator() const { return pass_.surveyed ? pass_.saved.header->denominator : denominator_; }
+  MF_DEVICE float denominator() const {
+    return pass_.surveyed ? pass_.saved.header->denominator : denominator_;
+  }
   MF_DEVICE float assumed() const { return pass_.surveyed ? pass_.saved.header->assumed : assumed_; }
 
   // For a pass that leaves the loss to a later launch.
@@ -103,7 +107,8 @@ class Losses {
   // For all threads. `log_likelihood` is weighted, and counts in a group's first lane.
   MF_DEVICE void add(Group group, Row row, float log_likelihood, float mass) {
     if (!pass_.result || own_split() != 0) return;
-    float cost = structure_in_sum() ? 0.f : structure(group, elbo_.model.transition.per_sample ? row.index : 0);
+    float cost =
+        structure_in_sum() ? 0.f : structure(group, elbo_.model.transition.per_sample ? row.index : 0);
     if (group.lane != 0 || !row.present) return;
     float loss = row_loss(elbo_, log_likelihood, mass, cost);
     if (reduced()) totals_ = totals_ + Floats<2>{loss, mass};
@@ -119,11 +124,13 @@ class Losses {
     if (int blocks = gridDim.y; reduced() && blocks > 1) {
       float* totals = pass_.saved.totals;
       if (block.lane == 0)
-        totals[blockIdx.y] = own[kLoss], totals[blocks + blockIdx.y] = own[kMass], totals[2 * blocks + blockIdx.y] = assumed;
+        totals[blockIdx.y] = own[kLoss], totals[blocks + blockIdx.y] = own[kMass],
+        totals[2 * blocks + blockIdx.y] = assumed;
       if (!takes_last_ticket(&pass_.saved.header->ticket, blocks)) return;
       sums = {};
       auto fetch = [&](int i) {
-        return Floats<kPerBlock>{__ldcg(totals + i), __ldcg(totals + blocks + i), __ldcg(totals + 2 * blocks + i)};
+        return Floats<kPerBlock>{__ldcg(totals + i), __ldcg(totals + blocks + i),
+                                 __ldcg(totals + 2 * blocks + i)};
       };
       each_fetched<8>(block.lane, blocks, block.lanes, fetch, [&](int, Floats<kPerBlock> part) {
         part[kAssumed] = part[kAssumed] != assumed;  // Another stream may have changed the guess meanwhile.

@@ -29,9 +29,11 @@ struct Plan {
 
 Plan plan(Fields f) {
   auto offsets = [](Fields f) {
-    return Plan::Offsets{f.integer(), f.integer(), f.integer(), f.integer(), f.integer(), f.integer(), f.integer()};
+    return Plan::Offsets{f.integer(), f.integer(), f.integer(), f.integer(),
+                         f.integer(), f.integer(), f.integer()};
   };
-  return {grid(f.tuple()), grid(f.tuple()), grid(f.tuple()), sweep(f.tuple()), offsets(f.tuple()), small(f), small(f)};
+  return {grid(f.tuple()),    grid(f.tuple()), grid(f.tuple()), sweep(f.tuple()),
+          offsets(f.tuple()), small(f),        small(f)};
 }
 
 // The launches of one job. They may wait for space in the stream, so they run without the interpreter's lock.
@@ -53,9 +55,14 @@ class Loss {
     pass.elbo = elbo_.on(logits, target), pass.sweep = plan_.sweep, pass.fixed_leak = fixed_leak_;
     float* saved = f.address<float>();
     const Plan::Offsets& at = plan_.saved;
-    pass.saved = {reinterpret_cast<Vote*>(saved), reinterpret_cast<Header*>(saved + at.header), saved + at.totals,
-                  reinterpret_cast<uint32_t*>(saved + at.stretches), saved + at.row_sums,
-                  reinterpret_cast<SoftRow*>(saved + at.soft_rows), saved + at.log_s, saved + at.costs};
+    pass.saved = {reinterpret_cast<Vote*>(saved),
+                  reinterpret_cast<Header*>(saved + at.header),
+                  saved + at.totals,
+                  reinterpret_cast<uint32_t*>(saved + at.stretches),
+                  saved + at.row_sums,
+                  reinterpret_cast<SoftRow*>(saved + at.soft_rows),
+                  saved + at.log_s,
+                  saved + at.costs};
     pass.scratch = f.address<float>();
     pass.grad_logits = {f.address<void>(), elbo_.model.logits.dtype, elbo_.model.transition.support.classes};
     pass.guess = f.address<Guess>();
@@ -63,7 +70,8 @@ class Loss {
   }
 
   static Grid on(Grid grid, const Pass& pass) {
-    if (pass.guess && !pass.result) grid.blocks = std::min(grid.blocks, std::max(kIdleBlocks / grid.splits, 1));
+    if (pass.guess && !pass.result)
+      grid.blocks = std::min(grid.blocks, std::max(kIdleBlocks / grid.splits, 1));
     return grid;
   }
 
@@ -89,7 +97,8 @@ class Loss {
     Queue queue{device_, f.address<void>()};
     Pass pass = start(f);
     pass.result = f.address<float>(), pass.grid = plan_.forward;
-    bool many_labels = elbo_.target.labels && elbo_.reduction == Reduction::kMean && elbo_.model.rows > kFewRows;
+    bool many_labels =
+        elbo_.target.labels && elbo_.reduction == Reduction::kMean && elbo_.model.rows > kFewRows;
     pass.surveyed = many_labels || plan_.forward.splits > 1 || (normalised() && elbo_.target.soft);
 
     py::gil_scoped_release unlocked;

@@ -67,8 +67,7 @@ MF_DEVICE V fold(const int32_t* start, Item item, Group group, Op op, Fetch fetc
 
 // The sum of a label's column.
 template <class T>
-MF_DEVICE LogSum<float> sum_column(const Layout& support, Item label, Group group,
-                                   const Emissions<T>& term) {
+MF_DEVICE LogSum<float> sum_column(const Layout& support, Item label, Group group, const Emissions<T>& term) {
   auto fetch = [&](int, int place) { return term(place); };
   float sum =
       fold<float>(support.column_start, label, group, Add{}, fetch, [](int, float x) { return fast_exp(x); });

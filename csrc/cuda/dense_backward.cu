@@ -52,13 +52,13 @@ class DenseStack {
       if (j.exists) given = stack_.given(target, dense, j.index);
       Stacked emitted = stack_.emitted(j, group_);
       if (!j.exists) return;
-      Stacked slopes = given, likelihoods;
-      if (!product) slopes = label_weights(target, j.index, given, classes);
+      Stacked grads = given, likelihoods;
+      if (!product) grads = label_weights(target, j.index, given, classes);
       float leak_slope = 0.f;
       each_level([&](int level) {
         float likelihood = likelihoods[level] = leak.mixed(emitted[level]),
               inverse = fast_inverse(likelihood);
-        float ratio = stack_.live(level) ? slopes[level] * scale[level] * inverse : 0.f;
+        float ratio = stack_.live(level) ? grads[level] * scale[level] * inverse : 0.f;
         faint |= is_faint(likelihood);
         factors[level] = ratio * leak.keep;
         kept[level] += factors[level] * emitted[level];
@@ -105,21 +105,20 @@ class DenseStack {
         return softmax;
       };
       auto use = [&](const Stacked& softmax, int cell, Cell c) {
-        Stacked slopes = bits_as<Stacked>(c.factors);
+        Stacked grads = bits_as<Stacked>(c.factors);
         float s = fast_exp(c.log_s), share = 0.f;
-        each_level([&](int level) { share += softmax[level] * (slopes[level] *= s); });
+        each_level([&](int level) { share += softmax[level] * (grads[level] *= s); });
         if (tallies) atomicAdd(tallies + cell, share);
-        return slopes;
+        return grads;
       };
       Stacked own = true_class(y.exists ? y.index : 0);
-      Stacked slopes = fold_with<Stacked, kCellsInFlight>(support_.row_start, y, group_, Add{}, own,
-                                                          true_class, fetch, use);
+      Stacked grads = fold_with<Stacked, kCellsInFlight>(support_.row_start, y, group_, Add{}, own,
+                                                         true_class, fetch, use);
       if (!work_.grad_logits.data || !y.exists) return;
       each_level([&](int level) {
         Row row = stack_.row(level);
         if (row.present)
-          row_of<T>(work_.grad_logits, row.index)[y.index] =
-              T(own[level] * (slopes[level] - kept_[level]));
+          row_of<T>(work_.grad_logits, row.index)[y.index] = T(own[level] * (grads[level] - kept_[level]));
       });
     });
   }
@@ -160,8 +159,7 @@ class DenseRow {
   }
 
   // Returns the sum of g[j] kept[j].
-  MF_DEVICE float by_label(const Likelihoods& likelihoods, float scale,
-                           Tallies& tallies) const {
+  MF_DEVICE float by_label(const Likelihoods& likelihoods, float scale, Tallies& tallies) const {
     const Target& target = elbo_.target;
     LongSum kept = 0, leak = 0;
     each_item(all_classes(support_), group_, label_ != kSkipped, [&](Item j) {
@@ -181,7 +179,8 @@ class DenseRow {
       planes_.share_scale[j.index] = slope * (l.kept * inverse_or_zero(emitted.sum));
       kept += slope * l.kept, leak += slope * l.leak_slope;
     });
-    if (label_ != kSkipped) tallies.add_totals(float(leak), group_.lane == 0 ? scale * mass_of(target, label_) : 0.f);
+    if (label_ != kSkipped)
+      tallies.add_totals(float(leak), group_.lane == 0 ? scale * mass_of(target, label_) : 0.f);
     return group_.sum(float(kept));
   }
 

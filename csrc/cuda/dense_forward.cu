@@ -67,8 +67,7 @@ MF_DEVICE float sum_one_row(const Pass& work, Group group, Row row, int32_t labe
   Likelihoods likelihoods(work);
   bool live = label != kSkipped;
   float sum = live ? saved_sum(work, row) : 0.f;
-  Emissions<T> term{row_of<T>(model.logits, row.index), support.source,
-                    Cells(work, row).at,
+  Emissions<T> term{row_of<T>(model.logits, row.index), support.source, Cells(work, row).at,
                     live ? saved_shift(work, row) : 0.f};
   LongSum total = 0;
   each_item(all_classes(support), group, live, [&](Item j) {

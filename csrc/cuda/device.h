@@ -110,12 +110,18 @@ MF_DEVICE uint64_t replace_if(uint64_t* word, uint64_t expected, uint64_t with) 
 // For a word that blocks share while they run. Neither orders any other access.
 MF_DEVICE uint32_t load_relaxed(const uint32_t* from) {
   uint32_t word;
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(__cvta_generic_to_global(from)) : "memory");
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];"
+               : "=r"(word)
+               : "l"(__cvta_generic_to_global(from))
+               : "memory");
   return word;
 }
 
 MF_DEVICE void store_relaxed(uint32_t* to, uint32_t word) {
-  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" : : "l"(__cvta_generic_to_global(to)), "r"(word) : "memory");
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(to)), "r"(word)
+               : "memory");
 }
 
 // How often a thread looks for another block's word before it gives up: for about a quarter of a millisecond.

@@ -126,8 +126,8 @@ struct Group {
 
 // Whether this block is the last of `blocks` to come by. If so, it sees what the first thread of each wrote.
 //
-// The ticket is memory that nobody has zeroed, since that would take a launch. So a count carries a 44-bit tag,
-// and whoever finds none starts one. The last block wipes it.
+// The ticket is memory that nobody has zeroed, since that would take a launch. So a count carries a 44-bit
+// tag, and whoever finds none starts one. The last block wipes it.
 MF_DEVICE bool takes_last_ticket(uint64_t* ticket, int blocks) {
   constexpr uint64_t kTag = 0xffd9e3779b900000, kCountBits = 20;
   auto tagged = [](uint64_t word) { return word >> kCountBits == kTag >> kCountBits; };

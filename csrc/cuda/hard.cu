@@ -3,9 +3,9 @@
 //   ln P(j) from  A = sum over j's sources of s[y, j] exp(z[y])  /  sum of exp(z)
 //   d loss / d z[y] = kept (softmax(z)[y] - share[y]),  times the row's scale
 //
-// A group of lanes holds its row in shared memory, takes the sums, and writes a multiple of the softmax. The share
-// is 0 but for the label's few sources, which are then written again in full, so that each is rounded once.
-// A column that spans the row goes along with both sweeps instead. A longer row is split over blocks.
+// A group of lanes holds its row in shared memory, takes the sums, and writes a multiple of the softmax. The
+// share is 0 but for the label's few sources, which are then written again in full, so that each is rounded
+// once. A column that spans the row goes along with both sweeps instead. A longer row is split over blocks.
 //
 // The one kernel serves both passes. It also takes soft targets that mix two labels, as mixup's do. For any
 // other soft or smoothed target of a loss module it only saves the sums and the votes, for smoothed.cu.
@@ -31,10 +31,10 @@ struct Source {
 
 // One of a row's labels.
 struct Label {
-  Range column{};    // empty where there is no label
-  Range places{};    // the part of it whose sources lie in the stretch at hand
+  Range column{};  // empty where there is no label
+  Range places{};  // the part of it whose sources lie in the stretch at hand
   bool spans = false;
-  Source first{};    // this lane's, fetched while the row is on its way
+  Source first{};  // this lane's, fetched while the row is on its way
   float weight = 0.f;
   float column_shift = 0.f, share_scale = 0.f;
 };
@@ -64,7 +64,8 @@ class HardRow {
   MF_DEVICE void each_source(const Label& label, Body body) const {
     int place = label.places.begin + group_.lane;
     if (place < label.places.end) body(place, label.first);
-    each_fetched<2>(place + group_.lanes, label.places.end, group_.lanes, [&](int i) { return fetch(i); }, body);
+    each_fetched<2>(
+        place + group_.lanes, label.places.end, group_.lanes, [&](int i) { return fetch(i); }, body);
   }
 
   template <int kCount>
@@ -122,13 +123,15 @@ class HardRow {
     if (!group_.any_nearby(faint)) return {0.f, emitted};
     LogSum<float> exact;
 #pragma unroll 1
-    for (int place = label.column.begin + group_.lane; faint && place < label.column.end; place += group_.lanes) {
+    for (int place = label.column.begin + group_.lane; faint && place < label.column.end;
+         place += group_.lanes) {
       Source source = fetch(place);
       exact = merge(exact, log_term((source.z - sums_.shift) + cells_.log_s(source.cell)));
     }
     exact = group_.reduce(exact, Merge{});
     if (!faint) return {0.f, emitted};
-    if (int place = label.places.begin + group_.lane; label.spans && place < label.places.end) label.first = fetch(place);
+    if (int place = label.places.begin + group_.lane; label.spans && place < label.places.end)
+      label.first = fetch(place);
     label.spans = false;
     return exact;
   }
@@ -215,11 +218,13 @@ class HardRow {
       Likelihood<float> l{};
       if (label.column.size() > 0) l = likelihoods.of(sums_.sum, emitted);
       if (i == 0 && leads && voter >= 0)
-        pass_.saved.votes[voter] = live ? vote_of(given.heaviest, sums_.top, given.share, sums_.sum, l) : Vote{};
+        pass_.saved.votes[voter] =
+            live ? vote_of(given.heaviest, sums_.top, given.share, sums_.sum, l) : Vote{};
       log_likelihood += weighted(label.weight, l.log), kept += label.weight * l.kept;
       label.column_shift = emitted.shift;
       label.share_scale = scale * label.weight * (l.kept * inverse_or_zero(emitted.sum));
-      if (kLabels == 1 && leads) tallies.add_totals(-scale * label.weight * l.leak_slope, scale * label.weight);
+      if (kLabels == 1 && leads)
+        tallies.add_totals(-scale * label.weight * l.leak_slope, scale * label.weight);
     });
     if (sums_only) {
       if (leads) saved_shift(pass_, row_) = sums_.shift, saved_sum(pass_, row_) = sums_.sum;
@@ -246,8 +251,11 @@ MF_DEVICE void learn(const Pass& pass) {
   if (!pass.evidence.sums) return;
   Floats<kTotals> totals{};
 #pragma unroll 1
-  for (int64_t i = thread; i * pass.elbo.voter_stride < pass.elbo.model.rows; i += int64_t(gridDim.x) * gridDim.y * blockDim.x)
-    count(Vote(pass.saved.votes[i]), support, pass.evidence, [](float* sum, float x) { atomicAdd(sum, x); }, totals);
+  for (int64_t i = thread; i * pass.elbo.voter_stride < pass.elbo.model.rows;
+       i += int64_t(gridDim.x) * gridDim.y * blockDim.x)
+    count(
+        Vote(pass.saved.votes[i]), support, pass.evidence, [](float* sum, float x) { atomicAdd(sum, x); },
+        totals);
   Group warp(kWarp);
   totals = warp.sum(totals);
   if (warp.lane != 0) return;
@@ -257,7 +265,9 @@ MF_DEVICE void learn(const Pass& pass) {
 }
 
 template <class Logits, bool kSpanning, int kLabels>
-MF_KERNEL(kLabels == 2 || !Logits::kSplits ? 96 : kSpanning ? 80 : 72)
+MF_KERNEL(kLabels == 2 || !Logits::kSplits ? 96
+          : kSpanning                      ? 80
+                                           : 72)
 hard_kernel(const __grid_constant__ Pass pass) {
   if (!pass.result) {
     learn(pass);
@@ -287,7 +297,9 @@ void hard(Queue queue, const Pass& pass) {
                    : support.widest_column == support.classes ? hard_kernel<Stretch<T>, true, 1>
                                                               : hard_kernel<Stretch<T>, false, 1>;
     // It starts early only after a launch of ours, which has waited for whatever wrote the inputs.
-    launch_tiles(kernel, queue, pass, pass.result && (pass.surveyed || !model.transition.normalised) ? kEarly : kInTurn, model.pixels == 1);
+    launch_tiles(kernel, queue, pass,
+                 pass.result && (pass.surveyed || !model.transition.normalised) ? kEarly : kInTurn,
+                 model.pixels == 1);
   });
 }
 

@@ -18,8 +18,8 @@ class Stretch : public Stream<T> {
   static constexpr bool kSplits = true;
 
   MF_DEVICE Stretch(const Pass& pass, Row row, Range stretch, Group group)
-      : Stream<T>(row_of<T>(pass.elbo.model.logits, row.index) + stretch.begin, row.present ? stretch.size() : 0,
-                  group, pass.grid.depth) {}
+      : Stream<T>(row_of<T>(pass.elbo.model.logits, row.index) + stretch.begin,
+                  row.present ? stretch.size() : 0, group, pass.grid.depth) {}
 
   static MF_DEVICE T* gradient(const Pass& pass, Row row, Range stretch) {
     return row_of<T>(pass.grad_logits, row.index) + stretch.begin;
@@ -72,7 +72,8 @@ class Pixel {
   MF_DEVICE void fetch() {
     const T* from = data_ + offset(first_);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i, from += pixels_) held_[i] = first_ + i < classes_ ? __ldg(from) : T(-kInfinity);
+    for (int i = 0; i < kHeld; ++i, from += pixels_)
+      held_[i] = first_ + i < classes_ ? __ldg(from) : T(-kInfinity);
   }
 
  public:

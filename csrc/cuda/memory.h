@@ -156,7 +156,7 @@ struct Cut {
         body((size - head) & -kSize),
         edges(size - body) {}
 
-  // Gives a vector at each end of the body to the edges, which leaves room to straddle.
+  // Gives a vector at each end of the body to the edges, so that a straddle stays within the row.
   MF_DEVICE Cut inset() const {
     Cut cut = *this;
     int given = min(body, 2 * kSize);

@@ -175,8 +175,10 @@ struct Emissions {
 };
 
 template <class Work>
-void launch_tiles(void (*kernel)(Work), Queue queue, const Work& work, Start start = kInTurn, bool streams = false) {
-  launch(kernel, queue, work.grid.splits, work.grid.blocks, work.grid.lanes * work.grid.height, work, start, streams ? work.grid.depth : 0);
+void launch_tiles(void (*kernel)(Work), Queue queue, const Work& work, Start start = kInTurn,
+                  bool streams = false) {
+  launch(kernel, queue, work.grid.splits, work.grid.blocks, work.grid.lanes * work.grid.height, work, start,
+         streams ? work.grid.depth : 0);
 }
 
 }  // namespace mf::gpu

@@ -34,7 +34,8 @@ struct Capture {
 
   explicit Capture(cudaStream_t stream) {
     cudaStreamCaptureStatus status;
-    check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph, &last, MF_NO_EDGE_DATA & count), "read a capture");
+    check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph, &last, MF_NO_EDGE_DATA & count),
+          "read a capture");
   }
 };
 
@@ -44,13 +45,16 @@ void* begin_scheduled(Queue queue, const Schedule& schedule) {
   auto stream = static_cast<cudaStream_t>(queue.stream);
   cudaGraphNodeParams node{cudaGraphNodeTypeConditional};
   node.conditional.type = cudaGraphCondTypeIf, node.conditional.size = 1;
-  check(cudaGraphConditionalHandleCreate(&node.conditional.handle, Capture(stream).graph), "make a condition");
+  check(cudaGraphConditionalHandleCreate(&node.conditional.handle, Capture(stream).graph),
+        "make a condition");
   launch(schedule_kernel, queue, 1, 1, 1, Tick{schedule, node.conditional.handle});
 
   Capture capture(stream);
   cudaGraphNode_t added;
-  check(cudaGraphAddNode(&added, capture.graph, capture.last, MF_NO_EDGE_DATA capture.count, &node), "add a node");
-  check(cudaStreamUpdateCaptureDependencies(stream, &added, MF_NO_EDGE_DATA 1, cudaStreamSetCaptureDependencies),
+  check(cudaGraphAddNode(&added, capture.graph, capture.last, MF_NO_EDGE_DATA capture.count, &node),
+        "add a node");
+  check(cudaStreamUpdateCaptureDependencies(stream, &added, MF_NO_EDGE_DATA 1,
+                                            cudaStreamSetCaptureDependencies),
         "continue a capture");
   cudaStream_t body;
   check(cudaStreamCreateWithFlags(&body, cudaStreamNonBlocking), "make a stream");
@@ -60,7 +64,8 @@ void* begin_scheduled(Queue queue, const Schedule& schedule) {
   return body;
 }
 
-// The stream is never destroyed: torch's allocator knows the body's memory by it, and must give that to no other.
+// The stream is never destroyed: torch's allocator knows the body's memory by it, and must give that to no
+// other.
 void end_scheduled(void* body) {
   cudaGraph_t graph;
   check(cudaStreamEndCapture(static_cast<cudaStream_t>(body), &graph), "end a capture");

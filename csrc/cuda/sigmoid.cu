@@ -15,7 +15,8 @@ sigmoid_kernel(const __grid_constant__ Sigmoid work) {
   constexpr int kSize = Vector<T>::kSize;
   int64_t first = int64_t(blockIdx.x) * kChunk;
   int size = work.size - first < kChunk ? int(work.size - first) : kChunk;
-  const T *s = row_of<T>(work.s, 0) + first, *grad_output = kBackward ? row_of<T>(work.grad_output, 0) + first : s;
+  const T *s = row_of<T>(work.s, 0) + first,
+          *grad_output = kBackward ? row_of<T>(work.grad_output, 0) + first : s;
   T* out = row_of<T>(work.out, 0) + first;
   auto result = [&](float x, float gradient) {
     return kBackward ? gradient * tempered_sigmoid_slope(x, work.tempering)

@@ -4,8 +4,8 @@
 //   loss = -sum of c[j] ln P(j)
 //   d loss / d z[y] = softmax(z)[y] (sum of r[j] A[j]  -  sum over y's cells of s[y, j] r[j])
 //
-// A launch by label leaves r in the scratch, and one by class gathers it. Rows go in stacks, and each is split
-// over as many blocks as it takes to fill the GPU. The leak is above 0, so linear space will do.
+// A launch by label leaves r in the scratch, and one by class gathers it. Rows go in stacks, and each is
+// split over as many blocks as it takes to fill the GPU. The leak is above 0, so linear space will do.
 #include "batch.h"
 #include "stack.h"
 
@@ -35,7 +35,8 @@ MF_DEVICE bool is_needed(const Pass& pass) { return is_smoothed(pass) && !guesse
 // Calls body(its first row) for each of a group's stacks. Past the last row, the stack has none that counts.
 template <class Body>
 MF_DEVICE void each_stack(const Pass& pass, Group group, Body body) {
-  each_tile(pass.grid.height * kStack, pass.elbo.model.rows, [&](int64_t first) { body(first + group.index * kStack); });
+  each_tile(pass.grid.height * kStack, pass.elbo.model.rows,
+            [&](int64_t first) { body(first + group.index * kStack); });
 }
 
 template <class T>
@@ -94,7 +95,8 @@ by_class_kernel(const __grid_constant__ Pass pass) {
     if (pass.result && own_split() == 0) {
       Stacked logs = sum_of_stretches(0);
       each_level([&](int level) {
-        losses.add(group, stack.row(level), stack.live(level) ? logs[level] : 0.f, mass_of(elbo.target, stack.label[level]));
+        losses.add(group, stack.row(level), stack.live(level) ? logs[level] : 0.f,
+                   mass_of(elbo.target, stack.label[level]));
       });
     }
     if (!batch.writes_gradient()) return;
@@ -112,11 +114,12 @@ by_class_kernel(const __grid_constant__ Pass pass) {
     };
     each_item(stretch_of(pass.grid, support, own_split()), group, present, [&](Item y) {
       auto z = stack.fetch(y.exists ? y.index : 0);
-      Stacked pulled = fold<Stacked, kCellsInFlight>(support.row_start, y, group, Add{}, fetch, [](int, Cell cell) {
-        Stacked terms = bits_as<Stacked>(cell.ratios);
-        each_level([&](int level) { terms[level] *= cell.s; });
-        return terms;
-      });
+      Stacked pulled =
+          fold<Stacked, kCellsInFlight>(support.row_start, y, group, Add{}, fetch, [](int, Cell cell) {
+            Stacked terms = bits_as<Stacked>(cell.ratios);
+            each_level([&](int level) { terms[level] *= cell.s; });
+            return terms;
+          });
       each_level([&](int level) {
         if (!y.exists || !stack.row(level).present) return;
         float gradient = scale[level] * stack.term(z, level) * (kept[level] - pulled[level]);
@@ -133,7 +136,8 @@ Pass with_header(Pass pass) { return pass.surveyed = true, pass; }
 }  // namespace
 
 void by_label(Queue queue, const Pass& pass) {
-  with_type(pass.elbo.model.logits.dtype, [&](auto t) { launch_tiles(by_label_kernel<decltype(t)>, queue, pass); });
+  with_type(pass.elbo.model.logits.dtype,
+            [&](auto t) { launch_tiles(by_label_kernel<decltype(t)>, queue, pass); });
 }
 
 void by_class(Queue queue, const Pass& pass) {

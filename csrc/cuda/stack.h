@@ -36,7 +36,8 @@ class Stack {
   int32_t label[kStack];
   Stacked inverse;  // of the row's sum
 
-  MF_DEVICE Stack(const Pass& pass, int64_t first) : model_(pass.elbo.model), cells_(pass, {}), first_(first) {
+  MF_DEVICE Stack(const Pass& pass, int64_t first)
+      : model_(pass.elbo.model), cells_(pass, {}), first_(first) {
     each_level([&](int level) {
       label[level] = label_of(pass.elbo, row(level));
       logits_[level] = row_of<T>(model_.logits, row(level).index);

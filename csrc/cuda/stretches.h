@@ -26,14 +26,16 @@ class Stretches {
     Words words;
     bool written = true;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) written &= (words.at[i] = load_relaxed(words_ + split * kPerStretch + i)) != kNotYet;
+    for (int i = 0; i < kSize; ++i)
+      written &= (words.at[i] = load_relaxed(words_ + split * kPerStretch + i)) != kNotYet;
     sums = bits_as<Sums>(words);
     return written;
   }
 
  public:
   MF_DEVICE Stretches(const Pass& pass, Row row)
-      : words_(pass.saved.stretches + row.index * pass.grid.splits * kPerStretch), splits_(pass.grid.splits) {}
+      : words_(pass.saved.stretches + row.index * pass.grid.splits * kPerStretch),
+        splits_(pass.grid.splits) {}
 
   MF_DEVICE void publish(int split, const Sums& sums) const {
     if (threadIdx.x != 0) return;

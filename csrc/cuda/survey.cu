@@ -17,7 +17,8 @@ struct Labels {
 
   MF_DEVICE void include(int j, float t) {
     if (t == 0) return;
-    *this = *this + Labels{t > 0 ? t : 0.f, t < 0 ? 0.f : t, t > 0 ? uint32_t(j) : 0, t > 0 ? 1u : 3u, uint32_t(j)};
+    *this = *this +
+            Labels{t > 0 ? t : 0.f, t < 0 ? 0.f : t, t > 0 ? uint32_t(j) : 0, t > 0 ? 1u : 3u, uint32_t(j)};
   }
 
   MF_DEVICE Labels operator+(const Labels& other) const {
@@ -70,7 +71,9 @@ survey_kernel(const __grid_constant__ Pass pass) {
       pass.saved.stretches[i] = kNotYet;
 
   bool soft = elbo.target.soft.data && elbo.model.transition.normalised;
-  float sum = block.sum(soft ? survey_soft_rows<T>(pass) : weighs_labels(elbo) ? own_mass(elbo, thread, threads) : 0.f);
+  float sum = block.sum(soft                  ? survey_soft_rows<T>(pass)
+                        : weighs_labels(elbo) ? own_mass(elbo, thread, threads)
+                                              : 0.f);
   Header& header = *pass.saved.header;
   if (gridDim.y > 1) {
     if (block.lane == 0) pass.saved.totals[blockIdx.y] = sum;
@@ -88,7 +91,8 @@ void survey(Queue queue, const Pass& pass) {
   if (elbo.target.soft && elbo.model.transition.normalised)
     return with_type(elbo.target.soft.dtype, [&](auto t) {
       const Grid& grid = pass.grid;
-      launch(survey_kernel<decltype(t)>, queue, 1, grid.blocks, grid.lanes * grid.height, pass, kInTurn, grid.depth);
+      launch(survey_kernel<decltype(t)>, queue, 1, grid.blocks, grid.lanes * grid.height, pass, kInTurn,
+             grid.depth);
     });
   int64_t words = elbo.model.rows * (pass.grid.splits > 1 ? pass.grid.splits * kPerStretch : 1);
   int64_t blocks = std::min<int64_t>({1 + words / (kThreads * kRowsPerThread), elbo.model.rows, kMostBlocks});

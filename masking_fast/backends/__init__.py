@@ -71,8 +71,10 @@ class backend(ContextDecorator):
         choice.forced = choice.outer.pop()
 
 
-def choose(tensor: Tensor, obstacle: str | None = None, best: str | None = None) -> str:
-    """The back end for a call whose main input is `tensor`.
+def choose(
+    tensor: Tensor, kernels: str = "loss", obstacle: str | None = None, best: str | None = None
+) -> str:
+    """The back end for a job whose main input is `tensor`, and which needs the `kernels` of that name.
 
     An `obstacle` rules out every kernel. On a GPU, the `best` goes before the table's if it can serve.
     """
@@ -83,15 +85,12 @@ def choose(tensor: Tensor, obstacle: str | None = None, best: str | None = None)
         obstacle = f"the input is {tensor.dtype}, and kernels take float32, bfloat16 and float16"
     if obstacle is None:
         if forced is None and tensor.is_cuda:
-            if best is not None and readiness.obstacle(best, tensor.device) is None:
+            if best is not None and readiness.obstacle(best, tensor.device, kernels) is None:
                 return best
-            return from_table(
-                tensor.device,
-                tensor.element_size(),
-                tensor.shape[min(1, tensor.dim() - 1)] if tensor.dim() else 1,
-            )
+            classes = tensor.shape[min(1, tensor.dim() - 1)] if tensor.dim() else 1
+            return from_table(tensor.device, tensor.element_size(), classes, kernels)
         if forced in GPU_NAMES:
-            obstacle = readiness.obstacle(forced, tensor.device)
+            obstacle = readiness.obstacle(forced, tensor.device, kernels)
         else:
             obstacle = _cpu_obstacle if tensor.is_cpu else f"the input is on {tensor.device}"
         if obstacle is None:
@@ -101,10 +100,10 @@ def choose(tensor: Tensor, obstacle: str | None = None, best: str | None = None)
     raise RuntimeError(f"the {forced} back end cannot serve: {obstacle}")
 
 
-def from_table(device: torch.device, itemsize: int, classes: int) -> str:
+def from_table(device: torch.device, itemsize: int, classes: int, kernels: str = "loss") -> str:
     """The first back end that the table lists for such rows, of those that can serve on `device`."""
     for longest, name in readiness.preferences(device, itemsize):
-        if classes <= longest and readiness.obstacle(name, device) is None:
+        if classes <= longest and readiness.obstacle(name, device, kernels) is None:
             return name
     return "reference"
 

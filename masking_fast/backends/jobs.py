@@ -171,6 +171,15 @@ def is_dense(job: Elbo | Head) -> bool:
     return job.target is None or job.target.is_floating_point() or job.options.smoothing != 0
 
 
+def kernels_for(job: Job) -> str:
+    """A name for the kernels that serve it. A GPU back end checks each such set before its first use."""
+    if not isinstance(job, LOSSES):
+        return NAMES[type(job)]
+    if not job.options.normalised:
+        return "dense loss in theta" if is_dense(job) else "loss in theta"
+    return "dense loss" if is_dense(job) else "loss of pixels" if job.target.dim() > 1 else "loss"
+
+
 class Votes(NamedTuple):
     """What some rows say about the transition: one item for each. `Vote` in csrc/problem.h is the same.
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from masking_fast._base import chunks
 from masking_fast.backends import full_support, jobs, reference
-from masking_fast.backends.gpu.readiness import tiled_head_works, widest_tiled
+from masking_fast.backends.gpu.readiness import obstacle, widest_tiled
+from masking_fast.backends.gpu.self_check import TILED_HEAD
 from masking_fast.backends.jobs import MEAN, NONE, SUM, VOTE_SIZE, Elbo, Gradients, Head, Wanted
 
 OPERANDS = ("features", "head_weight", "head_bias")
@@ -29,7 +30,7 @@ def is_tiled(job: Head) -> bool:
     small = 33 * sources + 12 * width <= TILED_BYTES_PER_LOGIT * layout.classes  # what a row keeps
     narrow = width <= widest_tiled(features.device, features.element_size())
     suits = not jobs.is_dense(job) and small and narrow and sources <= MOST_TILED_SOURCES
-    return suits and tiled_head_works(features.device)
+    return suits and obstacle("triton", features.device, TILED_HEAD) is None
 
 
 def most_rows(job: Head) -> int:

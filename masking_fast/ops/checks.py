@@ -14,7 +14,7 @@ from masking_fast.sparse.layout import Layout, allowed_cells, copy_of_allowed_ce
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _CPU = torch.device("cpu")
-_FLOAT32_RANGE = 1e-30, 1e30  # with room to divide by
+_FLOAT32_RANGE = 1e-30, 1e30  # so that a quotient by one cannot overflow
 
 
 def floats(name: str, tensor: Any, device: torch.device | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from masking_fast._base import torch_private
 from masking_fast.backends import KERNEL_DTYPES, KERNELS, choose, reference, value_checks
-from masking_fast.backends.jobs import LOSSES, NAMES, Elbo, Head, Job, inputs_of
+from masking_fast.backends.jobs import LOSSES, NAMES, Elbo, Head, Job, inputs_of, kernels_for
 from masking_fast.backends.linear_loss import is_tiled
 from masking_fast.ops import autograd, step, traced
 from masking_fast.ops.learners import Learner
@@ -47,17 +47,17 @@ def as_step(job: Elbo, learner: Learner | None) -> step.Step | None:
     constants = job.target, job.theta, job.leak, job.weight
     if _intercepted((job.logits, *constants)) or any(x is not None and x.requires_grad for x in constants):
         return None
-    backend = choose(job.logits)
+    backend = choose(job.logits, kernels_for(job))
     if backend == "reference" or KERNELS[backend].plain(job) is not job:
         return None
     return step.Step(job, backend, learner)
 
 
-def eager_backend(tensor: Tensor) -> str | None:
-    """The kernels that may be handed this tensor's memory here and now, if any."""
+def eager_backend(tensor: Tensor, kernels: str) -> str | None:
+    """The back end whose `kernels` may be handed this tensor's memory here and now, if any."""
     if not is_plain(tensor) or tensor.dtype not in KERNEL_DTYPES:
         return None
-    return None if (backend := choose(tensor)) == "reference" else backend
+    return None if (backend := choose(tensor, kernels)) == "reference" else backend
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -72,9 +72,9 @@ def tiles(job: Head) -> bool:
 
 def _backend(job: Job, obstacle: str | None) -> str:
     if isinstance(job, Head):
-        return choose(job.head_weight.T, obstacle, "triton" if is_tiled(job) else None)
+        return choose(job.head_weight.T, kernels_for(job), obstacle, "triton" if is_tiled(job) else None)
     main, *_ = inputs_of(job).values()
-    return choose(main, obstacle)  # type: ignore[arg-type]
+    return choose(main, kernels_for(job), obstacle)  # type: ignore[arg-type]
 
 
 def _obstacle(job: Job | None) -> str | None:

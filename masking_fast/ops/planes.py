@@ -23,7 +23,12 @@ def suit_kernels(logits: Tensor, target: Any, classes: int) -> bool:
     batch, found, *pixels = logits.shape
     fits = found == classes and target.shape == (batch, *pixels) and math.prod(pixels) >= LEAST_SIDE
     labels = target.dtype == torch.int64 and target.device == logits.device and target.is_contiguous()
-    return fits and labels and logits.is_contiguous() and dispatch.eager_backend(logits) is not None
+    return (
+        fits
+        and labels
+        and logits.is_contiguous()
+        and dispatch.eager_backend(logits, "loss of pixels") is not None
+    )
 
 
 def classes_last(tensor: Any) -> Any:
@@ -33,7 +38,7 @@ def classes_last(tensor: Any) -> Any:
     batch, classes, *pixels = tensor.shape
     large = tensor.numel() >= LEAST_SIZE and min(classes, math.prod(pixels)) >= LEAST_SIDE
     dense = tensor.layout == torch.strided and tensor.is_contiguous()
-    if large and dense and (backend := dispatch.eager_backend(tensor)):
+    if large and dense and (backend := dispatch.eager_backend(tensor, "transpose")):
         return _Transposed.apply(tensor.flatten(2), backend).view(batch, *pixels, classes).movedim(-1, 1)
     return tensor
 

@@ -17,7 +17,7 @@ class Joint:
         floor = leak / layout.classes
         self.on_cells = floor.addcmul(odds, scale.index_select(0, self.true)).log()
         self.elsewhere = floor.log()
-        # Asking would make a card wait, or break a graph.
+        # Asking would wait for the GPU, or break a graph.
         self.all_possible = leak.is_cpu and not torch.compiler.is_compiling() and bool(floor > 0)
 
     def __call__(self, logits: Tensor, target: Tensor) -> Tensor:

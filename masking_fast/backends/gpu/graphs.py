@@ -1,4 +1,4 @@
-"""Work that a captured CUDA graph should do only now and then, since it does not replay the host's choices."""
+"""Work that a captured CUDA graph should do only now and then. It cannot replay the host's schedule."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ def now_and_then(counts: Tensor, passes: int, least_interval: int, growth: float
     """During a capture, puts the block's work in a conditional node.
 
     It runs at the first replay, and again whenever the count of passes has grown by the share `growth` and by
-    `least_interval`. The count starts from `passes`. `counts` is int64 `[2]`, zeroed before the capture began.
+    `least_interval`. The count starts from `passes`. `counts` is int64 `[2]`, zeroed before the capture.
     Without the CUDA kernels, or built by a CUDA before 12.4, the work runs at every replay.
     """
     device, body = counts.get_device(), 0

@@ -6,7 +6,7 @@ Each is a module with the methods of `kernels.Kernels`, the `LEAST_CAPABILITY` o
 
 import threading
 import warnings
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -27,8 +27,7 @@ NEEDS = {
 }
 
 _CPU = torch.device("cpu")
-_verdicts: dict[tuple[str, torch.device], str | None] = {}
-_tiled_verdicts: dict[torch.device, bool] = {}
+_verdicts: dict[tuple[str, torch.device, str], str | None] = {}
 _checking = threading.Lock()
 
 
@@ -43,26 +42,29 @@ def load(name: str) -> Passes:
 
 
 @constant_when_compiled
-def obstacle(name: str, device: torch.device | None) -> str | None:
-    """Why a back end cannot serve on `device`, or by default on the current GPU."""
+def obstacle(name: str, device: torch.device | None, kernels: str = "loss") -> str | None:
+    """Why those kernels of a back end cannot serve on `device`, or by default on the current GPU."""
     if device is None:
         if (reason := obstacle(name, _CPU)) != _elsewhere(_CPU):
             return reason
         if not torch.cuda.is_available():
             return "PyTorch finds no CUDA device"
         device = torch.device("cuda", torch.cuda.current_device())
-    if (name, device) in _verdicts:
-        return _verdicts[name, device]
+    if (key := (name, device, kernels)) in _verdicts:
+        return _verdicts[key]
     with _checking:
-        if (name, device) not in _verdicts:
+        if key not in _verdicts:
             reason = _declined(name, device)
             if reason is None:
-                if _capturing(device):
+                if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                     return None  # the check waits for the GPU, so it is left to the next call
-                if reason := self_check.failure(partial(self_check.losses, load(name), device), device):
-                    warnings.warn(f"masking-fast will not use its {name} back end: {reason}", stacklevel=2)
-            _verdicts[name, device] = reason
-        return _verdicts[name, device]
+                if reason := self_check.failure(load(name), device, kernels):
+                    warnings.warn(
+                        f"masking-fast will not use its {name} back end for a {kernels}: {reason}",
+                        stacklevel=2,
+                    )
+            _verdicts[key] = reason
+        return _verdicts[key]
 
 
 @constant_when_compiled
@@ -78,25 +80,6 @@ def widest_tiled(device: torch.device, itemsize: int) -> int:
     In float32 each takes three passes of the tensor cores, which only some GPUs have the speed for.
     """
     return 256 if itemsize == 2 else 64 if itemsize == 4 and architecture(device) == "sm_90" else 0
-
-
-@constant_when_compiled
-def tiled_head_works(device: torch.device) -> bool:
-    """Whether Triton can serve on `device`, and its tiled head passes a self-check of its own."""
-    if device not in _tiled_verdicts:
-        if obstacle("triton", device) is not None:
-            return False
-        if _capturing(device):
-            return True
-        tiled = import_module("masking_fast.backends.triton.tiled")
-        if reason := self_check.failure(partial(self_check.tiled_head, tiled, device), device):
-            warnings.warn(f"masking-fast will not use its tiled head: {reason}", stacklevel=2)
-        _tiled_verdicts[device] = reason is None
-    return _tiled_verdicts[device]
-
-
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @cache

@@ -1,7 +1,8 @@
-"""Holds every kernel of a back end to the reference on a small input, before it first serves on a device."""
+"""Holds a back end's kernels to the reference on a small input, before they first serve on a device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -20,9 +21,12 @@ from masking_fast.backends.jobs import (
     Structure,
     Votes,
     inputs_of,
+    kernels_for,
 )
 from masking_fast.mask import Mask
 
+TILED_HEAD, TRANSPOSE = "tiled head", "transpose"
+_OPERANDS = "features", "head_weight", "head_bias"
 _ROWS, _CLASSES = 24, 37  # more than one block, and rows that start at every alignment
 _SPLIT_CLASSES = 20_001
 _CPU = torch.device("cpu")
@@ -30,8 +34,11 @@ _CPU = torch.device("cpu")
 Results = dict[str, Tensor]
 
 
-def failure(check: Callable[[], None], device: torch.device) -> str | None:
-    """Runs one of the checks below, and says what went wrong, if anything."""
+def failure(backend: Any, device: torch.device, kernels: str) -> str | None:
+    """What went wrong, if anything. `kernels` is TILED_HEAD, TRANSPOSE, or as `jobs.kernels_for` names them.
+
+    Each set has a check of its own, since Triton takes seconds to compile one that may never be needed.
+    """
 
     def run() -> None:
         sync_mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
@@ -39,7 +46,7 @@ def failure(check: Callable[[], None], device: torch.device) -> str | None:
             if sync_mode:
                 torch.cuda.set_sync_debug_mode(0)
             with torch.no_grad():
-                check()
+                _check(backend, device, kernels)
         finally:
             if sync_mode:
                 torch.cuda.set_sync_debug_mode(sync_mode)
@@ -50,36 +57,30 @@ def failure(check: Callable[[], None], device: torch.device) -> str | None:
     return None if error is None else f"it failed its self-check on {device}: {error}"
 
 
-def losses(backend: Any, device: torch.device) -> None:
-    for (name, job, wanted), (_, on_cpu, _) in zip(_jobs(device), _jobs(_CPU), strict=True):
-        _compare(name, _run(backend, job, wanted), _expected(on_cpu, wanted), 1e-3)
-    matrices = _waves(device, 2, _CLASSES, _ROWS)
-    backend.transpose(matrices, turned := replay.empty_like(matrices.mT))
-    _compare("transpose", {"result": turned}, {"result": matrices.mT.cpu()}, 0)
+def _check(backend: Any, device: torch.device, kernels: str) -> None:
+    if kernels == TRANSPOSE:
+        matrices = _waves(device, 2, _CLASSES, _ROWS)
+        backend.transpose(matrices, turned := replay.empty_like(matrices.mT))
+        _compare(kernels, {"result": turned}, {"result": matrices.mT.cpu()}, 0)
+    elif kernels == TILED_HEAD:
+        found = _run(import_module("masking_fast.backends.triton.tiled"), _head(device), _OPERANDS)
+        _compare(kernels, found, _expected(_head(_CPU), _OPERANDS), 2e-2)
+    else:
+        for (name, job, wanted), (_, on_cpu, _) in zip(_jobs(device), _jobs(_CPU), strict=True):
+            if kernels_for(job) == kernels:
+                _compare(name, _run(backend, job, wanted), _expected(on_cpu, wanted), 1e-3)
 
 
-def tiled_head(tiled: Any, device: torch.device) -> None:
-    """It has its own check, as it is slow to compile and few programs need it."""
-    wanted, jobs = ("features", "head_weight", "head_bias"), []
-    for where in (device, _CPU):
-        loss = _learning(Mask.tridiagonal(_CLASSES), _ROWS, where)
-        shapes = (_ROWS, 16), (_CLASSES, 16), (_CLASSES,)
-        # Quarters up to 1, so that each logit is exact in float16.
-        features, weight, bias = ((_waves(where, *shape).round() / 4).half() for shape in shapes)
-        jobs.append(
-            Head(
-                features,
-                weight,
-                bias,
-                loss.target,
-                loss.theta,
-                loss.leak,
-                None,
-                loss.options,
-                " ".join(wanted),
-            )
-        )
-    _compare("tiled head", _run(tiled, jobs[0], wanted), _expected(jobs[1], wanted), 2e-2)
+def _head(device: torch.device) -> Head:
+    loss, shapes = (
+        _learning(Mask.tridiagonal(_CLASSES), _ROWS, device),
+        [(_ROWS, 16), (_CLASSES, 16), (_CLASSES,)],
+    )
+    # Quarters up to 1, so that each logit is exact in float16.
+    features, weight, bias = ((_waves(device, *shape).round() / 4).half() for shape in shapes)
+    return Head(
+        features, weight, bias, loss.target, loss.theta, loss.leak, None, loss.options, " ".join(_OPERANDS)
+    )
 
 
 def _jobs(device: torch.device) -> Iterator[tuple[str, Job, tuple[str, ...]]]:

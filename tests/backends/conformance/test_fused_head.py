@@ -91,7 +91,7 @@ def test_so_do_those_of_rows_whose_sources_share_the_probability(draw, dtype):
     ],
 )
 def test_a_head_is_tiled_only_where_that_keeps_little_for_each_row(monkeypatch, mask, width, tiled):
-    monkeypatch.setattr(linear_loss, "tiled_head_works", lambda device: True)
+    monkeypatch.setattr(linear_loss, "obstacle", lambda *_: None)
     features, options = torch.empty(1, width).half(), LossOptions(mask.layout())
     job = SimpleNamespace(features=features, target=torch.tensor([0]), options=options)
     assert linear_loss.is_tiled(job) == tiled

@@ -11,8 +11,9 @@ from kit.errors import raises_naming
 import masking_fast as mf
 from masking_fast import backends
 from masking_fast.backends import GPU_NAMES, readiness, replay
-from masking_fast.backends.gpu import table
+from masking_fast.backends.gpu import self_check, table
 from masking_fast.backends.gpu.table import Entry, Tile
+from masking_fast.backends.jobs import kernels_for
 from masking_fast.mask import MAX_CELLS
 
 CPU, TILE = torch.device("cpu"), Tile(32, 4, 2)
@@ -21,18 +22,21 @@ CPU, TILE = torch.device("cpu"), Tile(32, 4, 2)
 class StandIn:
     """The reference as a GPU back end, with a fault to order."""
 
-    update = staticmethod(replay.update)
-
     def __init__(self):
-        self.kernels, self.passes, self.fault = SimpleNamespace(is_emulated=lambda: True), 0, lambda x: x
+        self.kernels, self.passes, self.fault = (
+            SimpleNamespace(is_emulated=lambda: True, LEAST_CAPABILITY=(8, 0)),
+            0,
+            lambda x: x,
+        )
 
-    def elbo_forward(self, call):
+    def elbo(self, job):
         self.passes += 1
-        return replay.elbo_forward(call)
+        passes = replay.elbo(job)
 
-    def elbo_backward(self, *arguments):
-        first, *others = replay.elbo_backward(*arguments)
-        return [self.fault(first), *others]
+        def backward(*arguments):
+            return {name: self.fault(gradient) for name, gradient in passes.backward(*arguments).items()}
+
+        return SimpleNamespace(forward=passes.forward, backward=backward)
 
 
 @pytest.fixture
@@ -52,25 +56,26 @@ def crash(gradient):
     raise RuntimeError("no kernel image")
 
 
-def test_the_shipped_table_has_a_valid_tile_for_every_row_on_every_card():
+def test_the_shipped_table_has_a_valid_tile_for_every_row_on_every_gpu():
     entries = table.read()
-    for card in {entry.card for entry in entries} | {"sm_120"}:
+    for gpu in {entry.gpu for entry in entries} | {"sm_120"}:
         for itemsize in (2, 4):
             for name in GPU_NAMES:
-                assert table.find(entries, card, itemsize, MAX_CELLS, name).backend == name
-    for lanes, height, depth in (tile for entry in entries for tile in entry[-2:]):
+                assert table.find(entries, gpu, itemsize, MAX_CELLS, name).backend == name
+    for lanes, height, depth in (entry.tile for entry in entries):
         assert lanes * height in (32, 64, 128, 256, 512)
-        assert depth in (1, 2, 4)
+        assert depth in (1, 2, 4, 8, 16)
+        assert 16 * lanes * height * depth <= 32 * 1024
 
 
-def test_a_card_s_own_entries_come_first_and_survive_a_file(tmp_path):
+def test_a_gpu_s_own_entries_come_first_and_survive_a_file(tmp_path):
     rows = [
         ("any", 2, 50, "cuda"),
         ("sm_90", 2, 900, "cuda"),
         ("sm_90", 2, 60, "triton"),
         ("sm_90", 2, 60, "cuda"),
     ]
-    entries = tuple(Entry(*row, TILE, TILE) for row in [*rows, ("sm_90", 4, 60, "cuda")])
+    entries = tuple(Entry(*row, TILE) for row in [*rows, ("sm_90", 4, 60, "cuda")])
     table.write(entries, tmp_path / "table.csv")
     assert table.read(tmp_path / "table.csv") == entries
     assert table.entries(entries, "sm_90", 2) == [entries[i] for i in (2, 3, 1, 0)]
@@ -88,7 +93,7 @@ def test_the_length_of_a_row_picks_the_back_end_and_only_that_one_is_checked(sta
     ("fault", "words"),
     [
         (crash, "no kernel image"),
-        (lambda x: x * 1.01, "gradient in the logits"),
+        (lambda x: x * 1.01, "gradient in logits"),
         (lambda x: x / 0, "differs"),
     ],
 )
@@ -100,6 +105,20 @@ def test_after_a_failed_check_the_next_back_end_serves_and_one_warning_says_so(s
     assert words in backends.status()["cuda"]["reason"]
     with raises_naming(RuntimeError, "cuda", words), mf.backend("cuda"):
         pass
+
+
+def test_each_set_of_kernels_is_checked_when_it_is_first_needed(stand_ins):
+    assert backends.from_table(CPU, 2, 101) == "cuda"
+    stand_ins["cuda"].fault = crash
+    with pytest.warns(UserWarning, match="cuda back end for a dense loss"):
+        assert backends.from_table(CPU, 2, 101, "dense loss") == "triton"
+    assert backends.from_table(CPU, 2, 101) == "cuda"
+
+
+def test_every_name_for_a_set_of_kernels_has_a_check():
+    checked = {kernels_for(job) for _, job, _ in self_check._jobs(CPU)}
+    losses = {"loss", "loss of pixels", "dense loss", "loss in theta", "dense loss in theta"}
+    assert checked == losses | {"product", "structure", "sigmoid"}
 
 
 def test_the_reference_serves_when_all_fail(stand_ins):
@@ -125,12 +144,14 @@ def test_the_check_passes_in_any_mode_and_leaves_the_random_state_alone(stand_in
 
 
 def test_the_check_waits_until_a_graph_is_captured(stand_ins, monkeypatch):
-    card, checked = torch.device("cuda", 0), []
+    gpu, checked = torch.device("cuda", 0), []
     monkeypatch.setattr(readiness, "_declined", lambda *_: None)
-    monkeypatch.setattr(readiness.self_check, "failure", lambda passes, device: checked.append(device))
-    for capturing, expected in [(True, []), (False, [card]), (False, [card])]:
+    monkeypatch.setattr(
+        readiness.self_check, "failure", lambda passes, device, kernels: checked.append(device)
+    )
+    for capturing, expected in [(True, []), (False, [gpu]), (False, [gpu])]:
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda now=capturing: now)
-        assert readiness.obstacle("cuda", card) is None
+        assert readiness.obstacle("cuda", gpu) is None
         assert checked == expected
 
 

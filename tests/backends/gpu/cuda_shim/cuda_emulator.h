@@ -148,8 +148,12 @@ inline uint64_t replace_if(uint64_t* word, uint64_t expected, uint64_t with) {
   return expected;
 }
 
-inline uint32_t load_relaxed(uint32_t* from) { return std::atomic_ref(*from).load(std::memory_order_relaxed); }
-inline void store_relaxed(uint32_t* to, uint32_t word) { std::atomic_ref(*to).store(word, std::memory_order_relaxed); }
+inline uint32_t load_relaxed(uint32_t* from) {
+  return std::atomic_ref(*from).load(std::memory_order_relaxed);
+}
+inline void store_relaxed(uint32_t* to, uint32_t word) {
+  std::atomic_ref(*to).store(word, std::memory_order_relaxed);
+}
 
 // Blocks run one after another, so waiting for one would not help.
 constexpr int kPatience = 0;
@@ -167,8 +171,8 @@ inline uint4* shared_slots() {
 }
 
 template <class Work>
-void launch(void (*kernel)(Work), Queue, int across, int down, int threads, const Work& work,
-            Start = kInTurn, int slots_per_thread = 0) {
+void launch(void (*kernel)(Work), Queue, int across, int down, int threads, const Work& work, Start = kInTurn,
+            int slots_per_thread = 0) {
   emulator::slot_bytes = threads * slots_per_thread * sizeof(uint4);
   if (emulator::slot_bytes > 46 * 1024) emulator::fail("a block asks for too much shared memory");
   emulator::run(across, down, threads, [&] {
