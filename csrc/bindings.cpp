@@ -211,5 +211,6 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("prefer_huge_pages",
              [](uintptr_t data, size_t bytes) { prefer_huge_pages(reinterpret_cast<void*>(data), bytes); });
   module.attr("SAVED_HEADER") = sizeof(SavedHeader) / sizeof(float);
+  module.attr("SHORT_ROW") = kShortRow;
   module.attr("SAVED_PER_ROW") = kSavedPerRow;
 }

@@ -77,7 +77,7 @@ struct Saved {
   SavedHeader* header;
   // In label order, unless the job is normalised. With a theta per sample, [rows, widest_column] twice.
   float *s, *log_s;
-  RowState<float>* rows;  // only for hard targets, and not for pixels
+  RowState<float>* rows;  // only where hard_forward.h serves
 
   Saved(float* buffer, const Elbo& elbo) : votes(reinterpret_cast<Vote*>(buffer)) {
     const Transition& transition = elbo.model.transition;

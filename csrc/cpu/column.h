@@ -53,15 +53,18 @@ MF_INLINE void set_lane(RowState<Vec>& rows, int lane, const RowState<float>& ro
   set_lane(rows.grad_leak, lane, row.grad_leak);
 }
 
-// One row's column in log space. The row's logits are `step` apart.
-template <class T>
+// One row's column in log space. The row's logits lie `step` apart, from the element `offset`.
 struct LogColumn {
-  const T* logits;
-  int64_t step;
+  const Matrix& logits;
+  int64_t offset, step;
   Column column;
   float shift;
 
-  float shifted(int64_t i) const { return load_one(logits + column.source[i] * step) - shift; }
+  float shifted(int64_t i) const {
+    float z;
+    read(logits, 0, offset + column.source[i] * step, 1, &z);
+    return z - shift;
+  }
   float term(int64_t i) const { return shifted(i) + (column.log_s ? column.log_s[i] : logf(column.s[i])); }
 
   // Puts right one lane of what `in_linear_space` gave.

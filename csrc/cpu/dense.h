@@ -112,9 +112,8 @@ class Dense {
               sum += weighted(coefficient(begin + i, given[i]), tile.log_likelihood(begin + i));
             total += sum;
           });
-          Vec live = targets.per_row([](int64_t) { return 1.f; });
-          Vec loss =
-              row_loss(elbo_, weighted(live, total.lanes()), targets.mass, structure + shared_structure);
+          Vec log_likelihood = select(targets.counted(), total.lanes(), 0.f);
+          Vec loss = row_loss(elbo_, log_likelihood, targets.mass, structure + shared_structure);
           out.add_losses(elbo_, targets.rows.first, targets.rows.size, loss, sums);
           return Vec(0.f);
         });

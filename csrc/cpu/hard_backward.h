@@ -91,7 +91,7 @@ class HardBackward {
         continue;
       }
       const RowState<float>& state = saved_.rows[row];
-      Vec scale = (mass_of(elbo_.target, label) * grad_output_[row]) * state.softmax_scale;
+      Vec scale = with_plain_nan((mass_of(elbo_.target, label) * grad_output_[row]) * state.softmax_scale);
       write_scaled(row_of<T>(model_.logits, row) + begin, nullptr, out, size, state.shift,
                    [&](int64_t, auto) MF_LAMBDA { return scale; });
     }

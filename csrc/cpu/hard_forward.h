@@ -10,7 +10,8 @@ namespace mf::MF_ISA {
 
 template <class T>
 class HardForward {
-  static constexpr int64_t kTileLogits = 4096;      // a tile of long rows has fewer, to stay in cache
+  static constexpr bool kInPlace =
+      std::is_same_v<T, float>;                     // a row of grad_logits can hold the exponentials
   static constexpr int64_t kLongestKept = 1 << 19;  // past this, an exponential is quicker made again
 
   const Elbo& elbo_;
@@ -21,15 +22,14 @@ class HardForward {
   Leak leak_;
   float shared_structure_;
   int tile_rows_;
-  Scratch<RowSoftmax> stretches_;  // [rows, stretches per row], where rows are split
-  int stretches_per_row_ = 0;
 
-  // What the sweeps find, with one row in each lane.
-  struct Swept {
-    Vec shift;
-    RowSums sums;
-    int32_t top[kLanes];
+  // Where rows are split, the softmax of one thread's stretch of a row.
+  struct Stretch {
+    LogSum<Vec> sum;
+    int64_t top;
   };
+  Scratch<Stretch> stretches_;  // [rows, stretches per row]
+  int stretches_per_row_ = 0;
 
  public:
   HardForward(const Elbo& elbo, const Saved& saved, const Outputs& out, float shared_structure)
@@ -40,7 +40,7 @@ class HardForward {
         out_(out),
         leak_(leak_of(model_)),
         shared_structure_(shared_structure),
-        tile_rows_(int(std::clamp<int64_t>(kTileLogits / support_.classes, 1, kLanes))) {}
+        tile_rows_(rows_in_cache(support_.classes)) {}
 
   std::vector<Sums> run(Team team) {
     int parts = hard_parts(team, model_);
@@ -51,7 +51,7 @@ class HardForward {
       if (model_.transition.per_sample) chunk.emplace(model_.transition);
       HardTile<T> tile(elbo_, saved_);
       int64_t pitch = (support_.classes + kLanes - 1) & -kLanes;
-      Scratch<float> exps(out_.grad_logits && pitch <= kLongestKept ? tile_rows_ * pitch : 0);
+      Scratch<float> exps(out_.grad_logits && !kInPlace && pitch <= kLongestKept ? tile_rows_ * pitch : 0);
       for (int lane = 0; exps && lane < tile_rows_; ++lane) tile.exps[lane] = exps + lane * pitch;
 
       for (auto [row, end] = share(model_.rows, part, parts); row < end; ++row) {
@@ -80,9 +80,7 @@ class HardForward {
     for (int lane = 0; chunk && lane < tile.size; ++lane)
       structure.v[lane] = draw(tile.row[lane], tile.label[lane], *chunk);
 
-    Swept swept;
-    if (stretches_per_row_) join_stretches(tile, swept);
-    else sweep(tile, swept);
+    TileSoftmax swept = stretches_per_row_ ? join_stretches(tile) : sweep(tile);
     swept.sums.emitted += tile.short_columns.exponentiate(swept.shift);
     auto [state, l] = in_linear_space(swept.shift, swept.sums, leak_);
     tile.state = state;
@@ -102,47 +100,15 @@ class HardForward {
     }
   }
 
-  // The rows share their reductions across lanes.
-  MF_INLINE void sweep(HardTile<T>& tile, Swept& swept) const {
+  MF_INLINE TileSoftmax sweep(HardTile<T>& tile) const {
     int64_t classes = support_.classes;
-    Vec largest[kLanes], blocks[kLanes], all[kLanes], emitted[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      Peak peak = lane < tile.size ? find_peak(tile.logits[lane], classes) : Peak{};
-      largest[lane] = peak.largest, blocks[lane] = peak.block;
-    }
-    swept.shift = across_each<Max>(largest);
-    if (out_.votes) find_tops(tile, largest, blocks, swept);
-
-    int64_t next_tile = tile_rows_ * model_.logits.stride * sizeof(T);
-    for (int lane = tile.size; lane < kLanes; ++lane) all[lane] = emitted[lane] = 1.f;
-    for (int lane = 0; lane < tile.size; ++lane) {
-      const T* logits = tile.logits[lane];
-      Ahead ahead{reinterpret_cast<const void*>(uintptr_t(logits) + next_tile),
-                  out_.grad_logits ? row_of<T>(out_.grad_logits, tile.row[lane]) : nullptr};
-      Vec shift = swept.shift.v[lane];
+    return softmax_of_rows(tile.logits, tile.size, classes, out_.votes, [&](int lane, Vec shift) MF_LAMBDA {
+      if (kInPlace && out_.grad_logits) tile.exps[lane] = row_of<float>(out_.grad_logits, tile.row[lane]);
       const float* spanning = tile.spans(lane) ? tile.column[lane].s : nullptr;
-      RowSums sums = exponentiate(logits, classes, shift, spanning, tile.exps[lane], ahead);
-      all[lane] = sums.all;
-      emitted[lane] = spanning ? sums.emitted : take_column(tile, lane, shift);
-    }
-    swept.sums = {across_each<Add>(all), across_each<Add>(emitted)};
-  }
-
-  MF_INLINE void find_tops(const HardTile<T>& tile, const Vec* largest, Vec* blocks, Swept& swept) const {
-    int64_t classes = support_.classes;
-    Vec block = 0.f, places[kLanes];
-    if (classes > kBlock) {
-      for (int lane = 0; lane < tile.size; ++lane)
-        blocks[lane] = Peak{largest[lane], blocks[lane]}.first_block(swept.shift.v[lane]);
-      block = across_each<Min>(blocks);
-    }
-    for (int lane = tile.size; lane < kLanes; ++lane) places[lane] = 0.f;
-    for (int lane = 0; lane < tile.size; ++lane) {
-      swept.top[lane] = int32_t(block_start(int64_t(block.v[lane]), classes));
-      places[lane] = first_place(tile.logits[lane] + swept.top[lane], classes, swept.shift.v[lane]);
-    }
-    Ints place = __builtin_convertvector(across_each<Min>(places).v, Ints);
-    for (int lane = 0; lane < tile.size; ++lane) swept.top[lane] += place[lane];
+      Ahead ahead = ahead_of<T>(model_, tile.row[lane], tile_rows_, out_.grad_logits);
+      RowSums sums = exponentiate(tile.logits[lane], classes, shift, spanning, tile.exps[lane], ahead);
+      return spanning ? sums : RowSums{sums.all, take_column(tile, lane, shift)};
+    });
   }
 
   // Each lane's sum of s e over a long column. A short one is left to the tile's `short_columns`.
@@ -154,31 +120,33 @@ class HardForward {
 
   void sweep_stretches(Team team, int parts) {
     stretches_per_row_ = parts;
-    stretches_ = Scratch<RowSoftmax>(model_.rows * parts);
+    stretches_ = Scratch<Stretch>(model_.rows * parts);
     team.run(parts, [&](int part) {
       Range mine = share(support_.classes, part, parts);
       for (int64_t row = 0; row < model_.rows; ++row) {
         const T* logits = row_of<T>(model_.logits, row) + mine.begin;
-        RowSoftmax& stretch = stretches_[row * parts + part];
-        stretch = softmax_of_row(logits, mine.size(), nullptr, {logits, logits});
-        stretch.top += mine.begin;
+        TileSoftmax one = softmax_of_rows(&logits, 1, mine.size(), true, [&](int, Vec shift) {
+          return exponentiate<false, false>(logits, mine.size(), shift, nullptr, nullptr, {logits, logits});
+        });
+        stretches_[row * parts + part] = {{one.shift.v[0], one.sums.all.v[0]}, mine.begin + one.top[0]};
       }
     });
   }
 
-  void join_stretches(HardTile<T>& tile, Swept& swept) const {
-    swept = {0.f, {1.f, 1.f}, {}};
+  TileSoftmax join_stretches(HardTile<T>& tile) const {
+    TileSoftmax swept{0.f, {1.f, 1.f}, {}};
     for (int lane = 0; lane < tile.size; ++lane) {
       LogSum<Vec> row;
       for (int i = 0; i < stretches_per_row_; ++i) {
-        const RowSoftmax& stretch = stretches_[tile.row[lane] * stretches_per_row_ + i];
-        if (any(row.shift < stretch.shift)) swept.top[lane] = int32_t(stretch.top);
-        row = merge(row, {stretch.shift, stretch.sum});
+        const Stretch& stretch = stretches_[tile.row[lane] * stretches_per_row_ + i];
+        if (any(row.shift < stretch.sum.shift)) swept.top[lane] = int32_t(stretch.top);
+        row = merge(row, stretch.sum);
       }
       swept.shift.v[lane] = row.shift.v[0];
       swept.sums.all.v[lane] = row.sum.v[0];
       swept.sums.emitted.v[lane] = sum_of(take_column(tile, lane, row.shift));
     }
+    return swept;
   }
 
   // Normalises a row's own theta, saves its label's column, and returns its K.

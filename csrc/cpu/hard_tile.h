@@ -68,8 +68,8 @@ struct HardTile {
 
   MF_INLINE bool spans(int lane) const { return column[lane].size == classes; }
   MF_INLINE bool is_short(int lane) const { return column[lane].size <= kShortColumn && !spans(lane); }
-  MF_INLINE LogColumn<T> log_column(int lane) const {
-    return {logits[lane], 1, column[lane], state.shift.v[lane]};
+  MF_INLINE LogColumn log_column(int lane) const {
+    return {elbo.model.logits, row[lane] * elbo.model.logits.stride, 1, column[lane], state.shift.v[lane]};
   }
 
   // Each row gets a multiple of its softmax, unless that is there already. Then its label's sources are
@@ -83,8 +83,8 @@ struct HardTile {
       for (int lane = 0; lane < kLanes; ++lane) given[lane] = lane < size ? grad_output[row[lane]] : 0.f;
     Vec scale = padded(load(mass) * (grad_output.stride ? load(given) : grad_output[0]), size, 0.f);
     RowState<Vec> scaled = state;
-    scaled.softmax_scale = scale * state.softmax_scale;
-    scaled.share_scale = scale * state.share_scale;
+    scaled.softmax_scale = with_plain_nan(scale * state.softmax_scale);
+    scaled.share_scale = with_plain_nan(scale * state.share_scale);
     short_columns.differentiate(scaled);
 
     for (int lane = 0; lane < size; ++lane) {

@@ -4,6 +4,7 @@
 #include "dense.h"
 #include "hard_backward.h"
 #include "hard_forward.h"
+#include "hard_lanes.h"
 #include "linear.h"
 #include "pixels.h"
 #include "soft.h"
@@ -14,13 +15,16 @@ namespace {
 
 static_assert(sizeof(RowState<float>) == kSavedPerRow * sizeof(float));
 
-enum class Kernel { kHard, kPixels, kSoft, kDense };
+enum class Kernel { kHard, kPixels, kShortRows, kSoft, kDense };
 
 Kernel kernel_for(const Elbo& elbo) {
   if (elbo.model.rows == 0) return Kernel::kHard;  // its addresses are null
-  if (elbo.target.labels && elbo.target.smoothing == 0)
-    return elbo.model.pixels > 1 ? Kernel::kPixels : Kernel::kHard;
-  return elbo.model.transition.normalised ? Kernel::kSoft : Kernel::kDense;
+  const Transition& transition = elbo.model.transition;
+  if (!elbo.target.labels || elbo.target.smoothing != 0)
+    return transition.normalised ? Kernel::kSoft : Kernel::kDense;
+  if (elbo.model.pixels > 1) return Kernel::kPixels;
+  return transition.normalised && transition.support.classes <= kShortRow ? Kernel::kShortRows
+                                                                          : Kernel::kHard;
 }
 
 // For a shared theta: saves s and ln s, and returns K.
@@ -70,6 +74,7 @@ void elbo_forward(int threads, const Elbo& elbo, float* loss, float* buffer, con
                 [&](auto t) { sums = HardForward<decltype(t)>(elbo, saved, out, structure).run(team); });
       break;
     case Kernel::kPixels: sums = sweep_pixels(team, elbo, saved, out); break;
+    case Kernel::kShortRows: sums = sweep_short_rows(team, elbo, saved, out); break;
     case Kernel::kSoft: sums = sweep_soft(team, elbo, saved, out); break;
     case Kernel::kDense: sums = Dense(team, elbo, saved).loss_forward(out, structure); break;
   }
@@ -91,6 +96,7 @@ void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& g
       });
       break;
     case Kernel::kPixels: sums = sweep_pixels(team, elbo, saved, again); break;
+    case Kernel::kShortRows: sums = sweep_short_rows(team, elbo, saved, again); break;
     case Kernel::kSoft: sums = sweep_soft(team, elbo, saved, again); break;
     case Kernel::kDense: sums = Dense(team, elbo, saved).loss_backward(grad_output, out, tallies); break;
   }

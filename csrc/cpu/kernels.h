@@ -21,6 +21,8 @@ struct SavedHeader {
   }
 };
 
+// Up to this many classes, a normalised job's rows are transposed, to one in each lane, and save no state.
+constexpr int64_t kShortRow = 48;
 constexpr int64_t kSavedPerRow = 5;  // floats
 
 // A chunk of a classifier head, with at least one row. All are contiguous, and `bias` may be null.

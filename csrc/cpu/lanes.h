@@ -63,6 +63,12 @@ MF_INLINE void each_square(int64_t classes, Body body) {
     body(begin, int(std::min<int64_t>(kLanes, classes - begin)));
 }
 
+// Whole rows. `out` needs space for kLanes more vectors.
+inline void read_rows(const Matrix& matrix, Rows rows, int64_t classes, Vec* out) {
+  each_overlapping_vector(
+      classes, [&](int64_t begin, auto n) { read_square(matrix, rows, begin, lanes_in(n), out + begin); });
+}
+
 // Adds up term(i) over [begin, end). A long sum is kept in float64.
 template <class Term>
 MF_INLINE Vec sum_over(int64_t begin, int64_t end, Term term) {
@@ -95,23 +101,24 @@ struct LaneSoftmax {
   Ints top;
 };
 
-// Replaces logits by exp(z - shift). It calls ahead(class) for each, to prefetch.
-template <class Ahead>
-MF_INLINE LaneSoftmax exponentiate_lanes(Vec* logits, int64_t classes, Ahead ahead) {
+// Replaces logits by e = exp(z - shift), and calls each(class, e).
+template <class Each>
+MF_INLINE LaneSoftmax exponentiate_lanes(Vec* logits, int64_t classes, Each each) {
   constexpr int64_t kRun = 64;  // summed in float32
   LaneMax peak;
   Ints here{};
   for (int64_t y = 0; y < classes; ++y, here += 1) peak.add(here, logits[y]);
   Total total;
-  for (int64_t begin = 0; begin < classes; begin += kRun) {
+  for (int64_t begin = 0;; begin += kRun) {
     Vec sum = 0.f;
     for (int64_t y = begin, end = std::min(begin + kRun, classes); y < end; ++y) {
-      ahead(y);
-      sum += logits[y] = exp_below(logits[y], peak.largest);
+      Vec e = logits[y] = exp_below(logits[y], peak.largest);
+      sum += e;
+      each(y, e);
     }
+    if (begin + kRun >= classes) return {peak.largest, begin ? total.lanes() + sum : sum, peak.place};
     total += sum;
   }
-  return {peak.largest, total.lanes(), peak.place};
 }
 
 // The targets of a tile. With neither labels nor soft targets, it only says that every row is live.
@@ -122,16 +129,26 @@ class TileTargets {
  public:
   Rows rows;
   Ints labels{};
-  Vec mass = 0.f;
+  Vec mass;
 
-  TileTargets(const Target& target, int64_t classes, int64_t first, int size)
+  MF_INLINE TileTargets(const Target& target, int64_t classes, int64_t first, int size)
       : target_(target), classes_(classes), rows{first, size} {
+    mass = padded(1.f, size, 0.f);
+    if (!target.labels) return;
+    const Target own = target;
+    uint32_t skipped = 0;
     for (int lane = 0; lane < size; ++lane) {
-      int32_t label = target.labels ? label_of(target, first + lane, classes) : 0;
+      int32_t label = label_of(own, first + lane, classes);
       reinterpret_cast<int32_t*>(&labels)[lane] = label;
-      rows.skipped |= uint32_t(label == kSkipped) << lane;
-      set_lane(mass, lane, mass_of(target, label));
+      skipped |= uint32_t(label == kSkipped) << lane;
     }
+    rows.skipped = skipped;
+    if (target.weight) mass = per_row([&](int64_t row) { return mass_of(own, labels[row - first]); });
+    else if (skipped) mass = select(counted(), 1.f, 0.f);
+  }
+
+  MF_INLINE Flags counted() const {
+    return first(rows.size) & (Vec(-1.f) < __builtin_convertvector(labels, Floats));
   }
 
   // x in the lanes of live rows, and 0 in the others.

@@ -124,6 +124,20 @@ MF_INLINE void store(float* to, Vec x, Whole = {}) {
   *reinterpret_cast<Unaligned*>(to) = x.v;
 }
 
+// Two neighbouring vectors, in which any NaN has zeros for its low 16 bits.
+template <class T>
+MF_INLINE void store_pair(T* to, Vec a, Vec b) {
+#if defined(MF_AVX2)
+  if constexpr (std::is_same_v<T, Bfloat16>) {
+    auto round = [](Words bits) MF_LAMBDA { return (__m256i)((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16); };
+    __m256i packed =
+        _mm256_permute4x64_epi64(_mm256_packus_epi32(round((Words)a.v), round((Words)b.v)), 0xd8);
+    return _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), packed);
+  }
+#endif
+  store(to, a), store(to + kLanes, b);
+}
+
 #if defined(MF_AVX2)
 // AVX2 masks 32 bits at a time, so 16-bit elements go in pairs and the last one goes alone.
 MF_INLINE __m128i first_pairs(int n) { return _mm256_castsi256_si128((__m256i)first(n / 2)); }
@@ -191,14 +205,23 @@ struct Overlap {
 
 MF_INLINE Vec padded(Vec x, Overlap n, float fill) { return select(first(n.repeated), fill, x); }
 
-// As each_vector, for a body that may safely see an element twice. The last vector then steps back to be
-// whole, because before AVX-512 a masked store takes as long as ten plain ones.
+MF_INLINE int lanes_in(int n) { return n; }
+MF_INLINE int lanes_in(Overlap) { return kLanes; }
+
+// As each_vector from `begin`, for a body that may safely see an element twice. The last vector then steps
+// back to be whole, because before AVX-512 a masked store can take as long as ten plain ones.
+template <class Body>
+MF_INLINE void each_overlapping_vector(int64_t begin, int64_t size, Body body) {
+  int64_t i = begin;
+  for (; i + kLanes <= size; i += kLanes) body(i, Whole{});
+  if (i == size) return;
+  if (kLanes == 16 || size < kLanes) body(i, int(size - i));
+  else body(size - kLanes, Overlap{int(i + kLanes - size)});
+}
+
 template <class Body>
 MF_INLINE void each_overlapping_vector(int64_t size, Body body) {
-  if (kLanes == 16 || size < kLanes) return each_vector(size, body);
-  int64_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) body(i, Whole{});
-  if (i < size) body(size - kLanes, Overlap{int(i + kLanes - size)});
+  each_overlapping_vector(0, size, body);
 }
 
 template <class T>

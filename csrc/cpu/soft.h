@@ -19,6 +19,8 @@
 namespace mf::MF_ISA {
 
 class SoftTile {
+  static constexpr int kAtOnce = 4, kFullAtOnce = std::min(kLanes, 8);  // labels
+
   const Elbo& elbo_;
   const Layout& support_;
   const float* s_;
@@ -27,6 +29,7 @@ class SoftTile {
   int64_t classes_;
   bool full_;
   Scratch<Vec> exps_, ratios_;  // [classes]; the second is r
+  Scratch<Vec> pulled_;         // [classes] with a full support and a gradient: the sums of s r
 
   // What a sweep over the labels gives, with one row in each lane.
   struct Swept {
@@ -35,58 +38,96 @@ class SoftTile {
     Vec emitted, weight;       // its A, and the weight of its vote
   };
 
-  // out[i] = the sum over k of s[(begin + i) * out_step + k * in_step] x[k], for a full support.
-  void full_product(int64_t begin, int width, int64_t out_step, int64_t in_step, const Vec* x,
-                    Vec* out) const {
-    constexpr int kAtOnce = std::min(kLanes, 8);
-    for (int first = 0; first < width; first += kAtOnce) {
-      const float* cells[kAtOnce];
+  // out[i] = the sum of term(k) over [start[i], start[i + 1]), for i below `width`. As far as a whole
+  // square's sums are equally long, they advance together, so that no multiply-add waits for the one before.
+  template <class Term>
+  static MF_INLINE void sum_square(const int32_t* start, int width, Term term, Vec* out) {
+    constexpr int kLongest = 2048;  // of a sum in float32
+    for (int first = 0; first < width; first += kAtOnce, start += kAtOnce, out += kAtOnce) {
+      if (first + kAtOnce > width) {
+        for (int i = 0; i < width - first; ++i) out[i] = sum_over(start[i], start[i + 1], term);
+        return;
+      }
+      int64_t at[kAtOnce];
+      int32_t shortest = kLongest;
       Vec sums[kAtOnce];
-#pragma GCC unroll 8
-      for (int i = 0; i < kAtOnce; ++i)
-        cells[i] = s_ + (begin + std::min(first + i, width - 1)) * out_step, sums[i] = 0.f;
-      for (int64_t k = 0; k < classes_; ++k)
-#pragma GCC unroll 8
-        for (int i = 0; i < kAtOnce; ++i) sums[i] += cells[i][k * in_step] * x[k];
-#pragma GCC unroll 8
-      for (int i = 0; i < kAtOnce; ++i) out[first + i] = sums[i];
+      unrolled<kAtOnce>([&](int i) MF_LAMBDA {
+        at[i] = start[i], shortest = std::min(shortest, start[i + 1] - start[i]);
+        sums[i] = term(at[i]);  // each has its diagonal
+      });
+      for (int64_t k = 1; k < shortest; ++k)
+        unrolled<kAtOnce>([&](int i) MF_LAMBDA { sums[i] += term(at[i] + k); });
+      unrolled<kAtOnce>([&](int i) MF_LAMBDA { out[i] = sums[i]; });
+      if (start[kAtOnce] - start[0] == kAtOnce * shortest) continue;
+      for (int i = 0; i < kAtOnce; ++i) out[i] += sum_over(start[i] + shortest, start[i + 1], term);
     }
   }
 
   // For each label of a square, the sum of s e over its column.
   MF_INLINE void emit(int64_t begin, int width, Vec* out) const {
     const Vec* exps = exps_;
-    if (full_) return full_product(begin, width, classes_, 1, exps, out);
-    const int32_t *start = support_.column_start + begin, *source = support_.source;
-    for (int i = 0; i < width; ++i)
-      out[i] = sum_over(start[i], start[i + 1],
-                        [=, s = s_](int64_t place) MF_LAMBDA { return s[place] * exps[source[place]]; });
+    if (!full_) {
+      auto term = [=, s = s_, source = support_.source](int64_t place)
+                      MF_LAMBDA { return s[place] * exps[source[place]]; };
+      return sum_square(support_.column_start + begin, width, term, out);
+    }
+    for (int first = 0; first < width; first += kFullAtOnce) {
+      const float* columns[kFullAtOnce];
+      Vec sums[kFullAtOnce];
+      unrolled<kFullAtOnce>([&](int i) MF_LAMBDA {
+        columns[i] = s_ + (begin + std::min(first + i, width - 1)) * classes_, sums[i] = 0.f;
+      });
+      for (int64_t y = 0; y < classes_; ++y)
+        unrolled<kFullAtOnce>([&](int i) MF_LAMBDA { sums[i] += columns[i][y] * exps[y]; });
+      unrolled<kFullAtOnce>([&](int i) MF_LAMBDA { out[first + i] = sums[i]; });
+    }
   }
 
-  // For each true class of a square, the sum of s r over its row of the support.
+  // For each true class of a square, the sum of s r over its row of a sparse support.
   MF_INLINE void pull_back(int64_t begin, int width, Vec* out) const {
     const Vec* ratios = ratios_;
-    if (full_) return full_product(begin, width, 1, classes_, ratios, out);
-    const int32_t *start = support_.row_start + begin, *place = support_.place, *label = support_.label_of;
-    for (int i = 0; i < width; ++i)
-      out[i] = sum_over(start[i], start[i + 1],
-                        [=, s = s_](int64_t cell) MF_LAMBDA { return s[place[cell]] * ratios[label[cell]]; });
+    const int32_t *place = support_.place, *label = support_.label_of;
+    auto term = [=, s = s_](int64_t cell) MF_LAMBDA { return s[place[cell]] * ratios[label[cell]]; };
+    sum_square(support_.row_start + begin, width, term, out);
   }
 
-  // Calls weigh(first label, labels, their A) for each square. That returns their r, through `ratios_`.
-  template <class Weigh>
-  MF_INLINE Vec each_label_square(Vec inverse_sum, Weigh weigh) {
+  // With a full support, adds a square of labels to those sums, while their columns are still in cache.
+  void pull_back_full(int64_t begin, int width) const {
+    Vec* pulled = pulled_;
+    for (int first = 0; first < width; first += kFullAtOnce) {
+      const float* columns[kFullAtOnce];
+      Vec ratios[kFullAtOnce];
+      unrolled<kFullAtOnce>([&](int i) MF_LAMBDA {
+        columns[i] = s_ + (begin + std::min(first + i, width - 1)) * classes_;
+        ratios[i] = first + i < width ? ratios_[begin + first + i] : 0.f;
+      });
+      for (int64_t y = 0; y < classes_; ++y) {
+        Vec sums[] = {pulled[y], 0.f};
+        unrolled<kFullAtOnce>([&](int i) MF_LAMBDA { sums[i % 2] += columns[i][y] * ratios[i]; });
+        pulled[y] = sums[0] + sums[1];
+      }
+    }
+  }
+
+  // Fills `ratios_`, and returns the sum of r A. It calls square(first label, labels, take), which must call
+  // take(i, weight_of) for each label, where weight_of(A, P) gives c.
+  template <class Square>
+  MF_INLINE Vec each_label_square(Vec inverse_sum, Square square) {
+    const Leak leak = leak_;
+    Vec* ratios = ratios_;
     Total kept;
+    pulled_.clear();
     each_square(classes_, [&](int64_t begin, int width) MF_LAMBDA {
       Vec sums[kLanes], kept_here = 0.f;
       emit(begin, width, sums);
-      weigh(begin, width, [&](int i, auto weight_of) MF_LAMBDA {
-        Vec emitted = sums[i] * inverse_sum, likelihood = leak_.mixed(emitted);
-        Vec ratio = weight_of(emitted, likelihood) * leak_.keep / likelihood;
-        ratios_[begin + i] = ratio;
+      square(begin, width, [&](int i, auto weight_of) MF_LAMBDA {
+        Vec emitted = sums[i] * inverse_sum, likelihood = leak.mixed(emitted);
+        Vec ratio = weight_of(emitted, likelihood) * leak.keep / likelihood;
+        ratios[begin + i] = ratio;
         kept_here += ratio * emitted;
       });
       kept += kept_here;
+      if (pulled_) pull_back_full(begin, width);
     });
     return kept.lanes();
   }
@@ -151,16 +192,15 @@ class SoftTile {
         classes_(support_.classes),
         full_(support_.nnz == classes_ * classes_),
         exps_(classes_ + kLanes),
-        ratios_(classes_) {}
+        ratios_(classes_),
+        pulled_(full_ && out.grad_logits ? classes_ : 0) {}
 
-  // Returns each row's weighted sum of ln P.
-  Vec run(const TileTargets& targets) {
+  void run(int64_t first, int size, Sums& sums) {
+    TileTargets targets(elbo_.target, classes_, first, size);
     const Rows& rows = targets.rows;
     Vec* exps = exps_;
-    each_square(classes_, [&](int64_t begin, int width) {
-      read_square(elbo_.model.logits, rows, begin, width, exps + begin);
-    });
-    LaneSoftmax softmax = exponentiate_lanes(exps, classes_, [](int64_t) {});
+    read_rows(elbo_.model.logits, rows, classes_, exps);
+    LaneSoftmax softmax = exponentiate_lanes(exps, classes_, [](int64_t, Vec) {});
     Vec inverse_sum = 1.f / softmax.sum;
     Swept swept = elbo_.target.soft     ? sweep_soft(targets, inverse_sum)
                   : elbo_.target.weight ? sweep_smoothed<true>(targets, inverse_sum)
@@ -174,12 +214,14 @@ class SoftTile {
       Vec scale = targets.grad_outputs(out_.grad_output) * inverse_sum;
       each_square(classes_, [&](int64_t begin, int width) {
         Vec square[kLanes];
-        pull_back(begin, width, square);
-        for (int i = 0; i < width; ++i) square[i] = scale * exps[begin + i] * (swept.kept - square[i]);
+        if (!full_) pull_back(begin, width, square);
+        const Vec* pulled = full_ ? pulled_ + begin : square;
+        for (int i = 0; i < width; ++i) square[i] = scale * exps[begin + i] * (swept.kept - pulled[i]);
         write_square(out_.grad_logits, rows, begin, width, square);
       });
     }
-    return weighted(targets.per_row([](int64_t) { return 1.f; }), swept.log_likelihood);
+    Vec log_likelihood = select(targets.counted(), swept.log_likelihood, 0.f);
+    out_.add_losses(elbo_, first, size, row_loss(elbo_, log_likelihood, targets.mass, Vec(0.f)), sums);
   }
 };
 
@@ -189,27 +231,20 @@ inline std::vector<Sums> sweep_soft(Team team, const Elbo& elbo, const Saved& sa
   int parts =
       team.parts(model.rows * (3 * support.classes + support.nnz / 4), (model.rows + kLanes - 1) / kLanes);
   std::vector<Sums> sums(parts);
-  team.run(parts, [&](int part) {
-    std::optional<SoftTile> dense;
-    std::optional<MixedRows> mixed;
-    each_tile(share(model.rows, part, parts), [&](int64_t first, int size) {
-      TileTargets targets(elbo.target, support.classes, first, size);
-      FewLabels labels[kLanes];
-      bool few = elbo.target.soft && elbo.target.smoothing == 0;
-      for (int lane = 0; few && lane < size; ++lane)
-        few = labels[lane].read(elbo.target.soft, first + lane, support.classes);
-      Vec log_likelihood = 0.f;
-      if (few) {
-        if (!mixed) mixed.emplace(elbo, saved, out);
-        with_type(model.logits.dtype, [&](auto t) {
-          for (int lane = 0; lane < size; ++lane)
-            set_lane(log_likelihood, lane, mixed->run<decltype(t)>(first + lane, labels[lane]));
-        });
-      } else {
-        if (!dense) dense.emplace(elbo, saved, out);
-        log_likelihood = dense->run(targets);
-      }
-      out.add_losses(elbo, first, size, row_loss(elbo, log_likelihood, targets.mass, Vec(0.f)), sums[part]);
+  const Target& target = elbo.target;
+  bool may_be_few = target.soft && target.smoothing == 0 && support.classes > kShortRow;
+  with_type(model.logits.dtype, [&](auto t) {
+    team.run(parts, [&](int part) {
+      std::optional<SoftTile> dense;
+      std::optional<MixedRows<decltype(t)>> mixed;
+      each_tile(share(model.rows, part, parts), [&](int64_t first, int size) {
+        FewLabels labels[kLanes];
+        bool few = may_be_few;
+        for (int lane = 0; few && lane < size; ++lane)
+          few = labels[lane].read(target.soft, first + lane, support.classes);
+        if (few) (mixed ? *mixed : mixed.emplace(elbo, saved, out)).run(first, size, labels, sums[part]);
+        else (dense ? *dense : dense.emplace(elbo, saved, out)).run(first, size, sums[part]);
+      });
     });
   });
   return sums;

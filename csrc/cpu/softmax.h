@@ -13,6 +13,10 @@ namespace mf::MF_ISA {
 
 constexpr int64_t kBlock = 16 * kLanes;  // the top class is looked for in one block of this many logits
 
+constexpr int64_t kStep = 4 * kLanes;  // a loop takes this many between prefetches
+template <class T>
+constexpr int kLinesPerStep = (kStep * sizeof(T) + 63) / 64;
+
 // The address is a number, since fetching past the end of a tensor is harmless but pointing there is not.
 MF_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + bytes), 0, 2);
@@ -49,9 +53,6 @@ MF_INLINE Vec block_max(const T* logits) {
 // Each lane's largest logit, and the first block in which that lane saw it.
 struct Peak {
   Vec largest = kLowest, block = 0.f;
-
-  // The first block that holds `shift`, the row's largest, in some lane; the others are greater.
-  MF_INLINE Vec first_block(Vec shift) const { return select(largest == shift, block, kInfinity); }
 };
 
 // The last block steps back to be whole.
@@ -109,24 +110,30 @@ struct Ahead {
 
 // With kSpans, `s` is a column that spans the row. With kKeeps, the exponentials are written to `exps`.
 template <bool kSpans, bool kKeeps, class T>
-MF_INLINE RowSums exponentiate(const T* logits, int64_t size, Vec shift, const float* s, float* exps,
-                               Ahead ahead) {
-  constexpr int64_t kRun = 128 * kLanes;  // summing in two levels keeps a long row's error small
+__attribute__((noinline)) RowSums exponentiate(const T* logits, int64_t size, Vec shift, const float* s,
+                                               float* exps, Ahead ahead) {
+  constexpr int64_t kRun = 32 * kStep;  // summing in two levels keeps a long row's error small
+  auto take = [&](RowSums& into, int64_t j, auto n) MF_LAMBDA {
+    Vec e = exp_below(load(logits + j, n), shift);
+    if constexpr (kKeeps) store(exps + j, e, n);
+    e = padded(e, n, 0.f);
+    into.all += e;
+    if constexpr (kSpans) into.emitted += e * load(s + j, n);
+  };
   RowSums sums;
-  for (int64_t begin = 0, length; begin < size; begin += length) {
-    length = size - begin < 2 * kRun ? size - begin : kRun;
+  int64_t i = 0;
+  while (i + kStep <= size) {
     RowSums run;
-    each_overlapping_vector(length, [&](int64_t offset, auto n) MF_LAMBDA {
-      int64_t i = begin + offset;
-      prefetch(ahead.reads, i * sizeof(T));
-      Vec e = exp_below(load(logits + i, n), shift);
-      if constexpr (kKeeps) store(exps + i, e, n), prefetch(ahead.writes, i * sizeof(T));
-      e = padded(e, n, 0.f);
-      run.all += e;
-      if constexpr (kSpans) run.emitted += e * load(s + i, n);
-    });
+    for (int64_t end = std::min(i + kRun, size); i + kStep <= end; i += kStep) {
+      unrolled<kLinesPerStep<T>>([&](int line) MF_LAMBDA {
+        prefetch(ahead.reads, i * sizeof(T) + 64 * line);
+        if constexpr (kKeeps) prefetch(ahead.writes, i * sizeof(T) + 64 * line);
+      });
+      unrolled<4>([&](int k) MF_LAMBDA { take(run, i + k * kLanes, Whole{}); });
+    }
     sums.all += run.all, sums.emitted += run.emitted;
   }
+  each_overlapping_vector(i, size, [&](int64_t j, auto n) MF_LAMBDA { take(sums, j, n); });
   return sums;
 }
 
@@ -141,33 +148,88 @@ MF_INLINE RowSums exponentiate(const T* logits, int64_t size, Vec shift, const f
               : exponentiate<false, false>(logits, size, shift, s, exps, ahead);
 }
 
-// A whole row on its own, with every result in every lane.
-struct RowSoftmax {
-  Vec shift, sum;
-  int64_t top;
+// The softmax of up to kLanes rows, with one row in each lane.
+struct TileSoftmax {
+  Vec shift;
+  RowSums sums;
+  int32_t top[kLanes];
 };
 
+// The rows share their reductions across lanes. sum_row(lane, shift) returns the `RowSums` of one.
+template <class T, class SumRow>
+MF_INLINE TileSoftmax softmax_of_rows(const T* const* logits, int rows, int64_t size, bool with_tops,
+                                      SumRow sum_row) {
+  TileSoftmax found;
+  Vec largest[kLanes], blocks[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    Peak peak = lane < rows ? find_peak(logits[lane], size) : Peak{};
+    largest[lane] = peak.largest, blocks[lane] = peak.block;
+  }
+  Vec shift = found.shift = across_each<Max>(largest);
+
+  if (with_tops) {
+    Vec block = 0.f, places[kLanes];
+    if (size > kBlock) {
+      for (int lane = 0; lane < rows; ++lane)
+        blocks[lane] = select(largest[lane] == shift.v[lane], blocks[lane], kInfinity);
+      block = across_each<Min>(blocks);
+    }
+    for (int lane = rows; lane < kLanes; ++lane) places[lane] = 0.f;
+    for (int lane = 0; lane < rows; ++lane) {
+      found.top[lane] = int32_t(block_start(int64_t(block.v[lane]), size));
+      places[lane] = first_place(logits[lane] + found.top[lane], size, shift.v[lane]);
+    }
+    Ints place = __builtin_convertvector(across_each<Min>(places).v, Ints);
+    for (int lane = 0; lane < rows; ++lane) found.top[lane] += place[lane];
+  }
+
+  Vec all[kLanes], emitted[kLanes];
+  for (int lane = rows; lane < kLanes; ++lane) all[lane] = emitted[lane] = 1.f;
+  for (int lane = 0; lane < rows; ++lane) {
+    RowSums sums = sum_row(lane, Vec(shift.v[lane]));
+    all[lane] = sums.all, emitted[lane] = sums.emitted;
+  }
+  found.sums = {across_each<Add>(all), across_each<Add>(emitted)};
+  return found;
+}
+
+// How many rows a tile takes. Long ones are fewer, so that their exponentials stay in cache.
+inline int rows_in_cache(int64_t classes) { return int(std::clamp<int64_t>(8192 / classes, 1, kLanes)); }
+
 template <class T>
-RowSoftmax softmax_of_row(const T* logits, int64_t size, float* exps, Ahead ahead) {
-  Peak peak = find_peak(logits, size);
-  Vec shift = across<Max>(peak.largest);
-  int64_t begin = size <= kBlock ? 0 : block_start(int64_t(across<Min>(peak.first_block(shift)).v[0]), size);
-  int64_t top = begin + int64_t(across<Min>(first_place(logits + begin, size, shift)).v[0]);
-  return {shift, across<Add>(exponentiate(logits, size, shift, nullptr, exps, ahead).all), top};
+MF_INLINE Ahead ahead_of(const Model& model, int64_t row, int tile_rows, const Matrix& grad_logits) {
+  uintptr_t next = uintptr_t(model.logits.data) + (row + tile_rows) * model.logits.stride * sizeof(T);
+  return {reinterpret_cast<const void*>(next), row_of<T>(grad_logits ? grad_logits : model.logits, row)};
 }
 
 // out = exp(z - shift) * factor(offset, lanes). The exponentials come from `exps`, unless that is null.
+// They may lie in `out` itself.
+// The factors' only NaN must be NAN itself, as `with_plain_nan` leaves it.
 template <class T, class Factor>
 MF_INLINE void write_scaled(const T* logits, const float* exps, T* out, int64_t size, Vec shift,
                             Factor factor) {
   constexpr int64_t kBytesAhead = 4096;
-  if (exps)
-    return each_overlapping_vector(
-        size, [&](int64_t i, auto n) MF_LAMBDA { store(out + i, load(exps + i, n) * factor(i, n), n); });
-  each_overlapping_vector(size, [&](int64_t i, auto n) MF_LAMBDA {
-    prefetch(logits + i, kBytesAhead);
-    store(out + i, exp_below(load(logits + i, n), shift) * factor(i, n), n);
+  int64_t i = 0;
+  auto write_step = [&](auto e) MF_LAMBDA {
+    unrolled<2>([&](int k) MF_LAMBDA {
+      int64_t j = i + 2 * k * kLanes;
+      store_pair(out + j, e(j) * factor(j, Whole{}), e(j + kLanes) * factor(j + kLanes, Whole{}));
+    });
+  };
+  Vec last = exps && size >= kLanes ? load(exps + size - kLanes) : 0.f;  // before `out` overwrites it
+  for (; exps && i + kStep <= size; i += kStep)
+    write_step([&](int64_t j) MF_LAMBDA { return load(exps + j); });
+  for (; i + kStep <= size; i += kStep) {
+    unrolled<kLinesPerStep<T>>([&](int line) MF_LAMBDA { prefetch(logits + i, kBytesAhead + 64 * line); });
+    write_step([&](int64_t j) MF_LAMBDA { return exp_below(load(logits + j), shift); });
+  }
+  each_overlapping_vector(i, size, [&](int64_t j, auto n) MF_LAMBDA {
+    constexpr bool kOverlaps = std::is_same_v<decltype(n), Overlap>;
+    Vec own = !exps ? exp_below(load(logits + j, n), shift) : kOverlaps ? last : load(exps + j, n);
+    store(out + j, own * factor(j, n), n);
   });
 }
+
+MF_INLINE Vec with_plain_nan(Vec x) { return select(x == x, x, NAN); }
 
 }  // namespace mf::MF_ISA

@@ -187,17 +187,47 @@ MF_INLINE Vec across_each(const Vec* square) {
 
 // A sum of many vectors, kept in float64 so that its error does not grow with their number.
 class Total {
-  using Doubles = double __attribute__((vector_size(8 * kLanes)));
-  Doubles sum_{};
+  using Doubles = double __attribute__((vector_size(4 * kLanes)));
+  using Half = float __attribute__((vector_size(2 * kLanes)));
+  Doubles low_{}, high_{};
+
+  // Intrinsics, because GCC takes wider vectors than a register through the stack.
+  static MF_INLINE Doubles widen_low(Vec x) {
+#if defined(MF_AVX512)
+    return _mm512_cvtps_pd(_mm512_castps512_ps256(x.v));
+#elif defined(MF_AVX2)
+    return _mm256_cvtps_pd(_mm256_castps256_ps128(x.v));
+#else
+    return Doubles{x.v[0], x.v[1]};
+#endif
+  }
 
  public:
-  MF_INLINE void operator+=(Vec x) { sum_ += __builtin_convertvector(x.v, Doubles); }
-  MF_INLINE Vec lanes() const { return __builtin_convertvector(sum_, Floats); }
+  MF_INLINE void operator+=(Vec x) {
+    low_ += widen_low(x), high_ += widen_low(shuffle<Partner<kLanes / 2>>(x, x));
+  }
+  MF_INLINE Vec lanes() const {
+    Half low = __builtin_convertvector(low_, Half), high = __builtin_convertvector(high_, Half);
+#if defined(MF_AVX512)
+    return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+#elif defined(MF_AVX2)
+    return _mm256_set_m128(high, low);
+#else
+    return Floats{low[0], low[1], high[0], high[1]};
+#endif
+  }
   MF_INLINE double all() const {
     double all = 0;
-    for (int i = 0; i < kLanes; ++i) all += sum_[i];
+    for (int i = 0; i < kLanes / 2; ++i) all += low_[i] + high_[i];
     return all;
   }
 };
+
+// Calls body(0) to body(kCount - 1), unrolled, so that arrays indexed by it stay in registers.
+template <int kCount, class Body>
+MF_INLINE void unrolled(Body body) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount; ++i) body(i);
+}
 
 }  // namespace mf::MF_ISA

@@ -80,7 +80,8 @@ def saved_size(job: Job) -> int:
     if not isinstance(job, Elbo):
         return 0
     columns = 0 if job.options.normalised else _columns_size(job, job.options.layout)
-    rows = 0 if is_dense(job) or job.pixels > 1 else job.rows
+    in_lanes = job.options.normalised and (job.pixels > 1 or job.options.layout.classes <= _kernels.SHORT_ROW)
+    rows = 0 if is_dense(job) or in_lanes else job.rows
     return VOTE_SIZE * job.most_voters + _kernels.SAVED_HEADER + columns + _kernels.SAVED_PER_ROW * rows
 
 
