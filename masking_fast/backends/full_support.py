@@ -15,7 +15,8 @@ from torch import Tensor
 from masking_fast.backends import reference
 from masking_fast.backends.jobs import MEAN, Elbo, ElboPasses, Gradients, Votes, Wanted, check_saved, is_dense
 
-LEAST_CLASSES_ON_CPU, LEAST_CLASSES_ON_GPU = 48, 128  # with fewer, the sparse kernels are quicker
+# With fewer, the kernels are as quick. On the CPU they also find the rows of a mixup, which need no product.
+LEAST_CLASSES_ON_CPU, LEAST_CLASSES_ON_GPU = 8192, 128
 
 
 def passes(kernels: Any, job: Elbo) -> ElboPasses:
