@@ -32,6 +32,7 @@ class Grain(NamedTuple):
     cells: int  # of a row of the support, that a thread holds
     blocks: int  # at most, in a forward pass of whole rows, whose last block adds up a number from each
     holds_rows: bool  # whether a long row is always split, so that each block can keep its part on the chip
+    partials: int = 2  # floats for each row and split, in the passes by label and by class
 
 
 class Shape(NamedTuple):
@@ -100,7 +101,7 @@ class Plan(NamedTuple):
     forward: Grid
     backward: Grid
     # A job that is dense and normalised goes on from `forward`, which takes the rows' sums, to a pass by
-    # label and one by class. Their scratch is [stacks, classes, stack] and then [rows, splits, 2].
+    # label and one by class. Their scratch is [stacks, classes, stack] and then [rows, splits, partials].
     labels: Grid
     sweep: Sweep
     saved: Saved
@@ -164,7 +165,7 @@ def plan(shape: Shape, tile: Tile, grain: Grain, multiprocessors: int, ordered: 
 
     labels, scratch = _labels_grid(shape, grain), 0
     if shape.dense and shape.normalised:
-        scratch = _cover(shape.rows, labels.stack) * labels.stack * (shape.classes + 2 * labels.splits)
+        scratch = _cover(shape.rows, labels.stack) * labels.stack * (shape.classes + grain.partials * labels.splits)
     return Plan(
         forward,
         backward,

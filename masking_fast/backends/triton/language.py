@@ -5,20 +5,15 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+from masking_fast.sparse.layout import Cells
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-if INTERPRETED:  # It spreads a scalar's comparison as integers, which from Triton 3.9 it refuses as a mask.
-    from triton.runtime.interpreter import TensorHandle, interpreter_builder
-
-    def _splat(shape: Any, scalar: Any, splat: Any = interpreter_builder.create_splat) -> Any:
-        return splat(shape, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
-
-    interpreter_builder.create_splat = _splat
-
 
 def kernel(function: Any) -> Any:
-    """`triton.jit` that never compiles again for another size or alignment: the kernels see to both."""
+    """`triton.jit` with no specialisation on the values or the alignment of its run-time arguments."""
     parameters = inspect.signature(function).parameters
     varying = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
     return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
@@ -27,6 +22,39 @@ def kernel(function: Any) -> Any:
 def options(warps: int) -> dict[str, Any]:
     """Unless told to fuse multiplies and adds, Triton 3.9 warns that the next release will not."""
     return {"num_warps": warps, "enable_fp_fusion": True}
+
+
+@triton.jit
+def is_given(pointer: tl.tensor) -> tl.tensor:
+    """A buffer that only some launches have is null in the others. With None each would compile anew."""
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def is_first_block() -> tl.tensor:
+    return tl.program_id(0) + tl.program_id(1) == 0
+
+
+@triton.jit
+def _spread(by_row: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    return tl.ravel(tl.broadcast_to(by_row[:, None], (by_row.shape[0], LANES)))
+
+
+@triton.jit
+def row_max(x: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """From a number for each thread, where LANES threads in turn share a row. All of them get the result."""
+    return _spread(tl.max(tl.reshape(x, (x.shape[0] // LANES, LANES)), 1), LANES)
+
+
+@triton.jit
+def row_sum(x: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    return _spread(tl.sum(tl.reshape(x, (x.shape[0] // LANES, LANES)), 1), LANES)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    """The hardware's logarithm, within 4e-7 or 3 ulp. `tl.log` takes some twenty instructions."""
+    return tl.log(x) if INTERPRETED else libdevice.fast_logf(x)
 
 
 @triton.jit
@@ -62,16 +90,11 @@ def add(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def is_last(ticket: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    """Whether all other blocks have been here. If so, volatile loads see what they stored before."""
-    tl.debug_barrier()
-    return tl.atomic_add(ticket, 1.0, sem="acq_rel").to(tl.int32) == blocks - 1
-
-
-@triton.jit
-def index_of(packed: tl.tensor, classes: tl.tensor, nnz: tl.tensor) -> tl.tuple:
-    """The parts of a packed index that kernels use, as `Cells` in layout.py orders them."""
+def index_of(packed: tl.tensor, classes: tl.tensor, nnz: tl.tensor) -> Cells:
+    """A pointer to each part of a packed index."""
     column_start = packed + classes + 1
     diagonal = column_start + classes + 1
-    cell = diagonal + classes + nnz + nnz
-    return packed, column_start, diagonal, cell, cell + nnz, cell + nnz + nnz
+    row_of = diagonal + classes
+    place = row_of + nnz
+    cell = place + nnz
+    return Cells(packed, column_start, diagonal, row_of, place, cell, cell + nnz, cell + nnz + nnz)

@@ -1,11 +1,15 @@
 """The per-row formulas, as csrc/maths derives them."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from masking_fast.backends.triton.language import log, row_max, row_sum
+
 INFINITY = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a shift is never -inf, so that x - shift is never NaN
-LOG_SLOPE_CAP = tl.constexpr(80.0)
+LOG_GRAD_CAP = tl.constexpr(80.0)  # with no leak, the derivative in it is 1 / (C P), which would overflow
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -32,13 +36,6 @@ def weighted(weight: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.where(weight == 0.0, 0.0, weight * x)
 
 
-@triton.jit
-def eighth_power(x: tl.tensor) -> tl.tensor:
-    square = x * x
-    fourth = square * square
-    return fourth * fourth
-
-
 # A sum of exponentials is a pair: exp(shift) * total.
 
 
@@ -62,32 +59,38 @@ def join(shift: tl.tensor, total: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def leak_terms(leak: tl.tensor, classes: tl.tensor) -> tl.tuple:
+def join_lanes(shift: tl.tensor, total: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """`join`, for a sum in each thread."""
+    top = row_max(shift, LANES)
+    return top, row_sum(total * tl.exp(shift - top), LANES)
+
+
+class Leak(NamedTuple):
+    uniform: tl.tensor  # 1 / C
+    keep: tl.tensor  # 1 - leak
+    floor: tl.tensor  # leak / C
+    log_keep: tl.tensor
+    log_floor: tl.tensor
+
+
+@triton.jit
+def leak_terms(leak: tl.tensor, classes: tl.tensor) -> Leak:
     count = classes.to(tl.float32)
-    return 1.0 / count, 1.0 - leak, log1p(-leak), tl.log(leak) - tl.log(count)
+    return Leak(1.0 / count, 1.0 - leak, leak / count, log1p(-leak), tl.log(leak) - tl.log(count))
 
 
 @triton.jit
 def likelihood(
-    row_total: tl.tensor, column_shift: tl.tensor, column_total: tl.tensor, leak: tl.tuple
+    row_total: tl.tensor, column_shift: tl.tensor, column_total: tl.tensor, leak: Leak
 ) -> tl.tuple:
-    """ln P, the part of P that came through s, and the slope of ln P in the leak."""
-    uniform, keep, log_keep, log_floor = leak
-    log_emitted = column_shift + (tl.log(column_total) - tl.log(row_total))
-    shift = tl.maximum(tl.maximum(log_emitted + log_keep, log_floor), LOWEST)
+    """ln P, the part of P that came through s, and the derivative of ln P in the leak."""
+    log_emitted = column_shift + (log(column_total) - log(row_total))
+    shift = tl.maximum(tl.maximum(log_emitted + leak.log_keep, leak.log_floor), LOWEST)
     emitted = tl.exp(log_emitted - shift)
-    total = keep * emitted + tl.exp(log_floor - shift)
+    total = leak.keep * emitted + tl.exp(leak.log_floor - shift)
     inverse = inverse_or_zero(total)
-    leak_slope = (uniform * tl.exp(tl.minimum(-shift, LOG_SLOPE_CAP)) - emitted) * inverse
-    return shift + tl.log(total), keep * emitted * inverse, leak_slope
-
-
-@triton.jit
-def evidence(weight: tl.tensor, row_total: tl.tensor, log_p: tl.tensor, kept: tl.tensor) -> tl.tuple:
-    """What samples add to the totals: the leak's votes, their weight, and the samples that count."""
-    weight = tl.where(tl.abs(log_p) < INFINITY, weight, 0.0)
-    sureness = 1.0 / (row_total * row_total)
-    return weighted(weight, sureness * (1.0 - kept)), weighted(weight, sureness), weight
+    grad_leak = (leak.uniform * tl.exp(tl.minimum(-shift, LOG_GRAD_CAP)) - emitted) * inverse
+    return shift + log(total), leak.keep * emitted * inverse, grad_leak
 
 
 # The tempered sigmoid and the structure term take x = (s - alpha) / beta, and all come from exp(-|x|).
@@ -100,7 +103,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sigmoid_slope(x: tl.tensor) -> tl.tensor:
+def sigmoid_derivative(x: tl.tensor) -> tl.tensor:
     tail = tl.exp(-tl.abs(x))
     return tail / ((1.0 + tail) * (1.0 + tail))
 

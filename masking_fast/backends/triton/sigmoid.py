@@ -7,7 +7,7 @@ from masking_fast.backends.triton import maths
 from masking_fast.backends.triton.language import read, write
 
 
-# Unlike the others this is compiled for each alignment, which gives whole blocks wide loads.
+# Triton specialises this kernel on its pointers' alignment, so full blocks get 16-byte loads.
 @triton.jit(do_not_specialize=["size"])
 def tempered_sigmoid(
     s: tl.tensor,
@@ -40,4 +40,6 @@ def _cells(
     if grad_output is None:
         write(out + place, maths.sigmoid(x), inside)
     else:
-        write(out + place, read(grad_output + place, inside, 0.0) * maths.sigmoid_slope(x) / beta, inside)
+        write(
+            out + place, read(grad_output + place, inside, 0.0) * maths.sigmoid_derivative(x) / beta, inside
+        )

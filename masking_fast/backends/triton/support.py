@@ -1,4 +1,4 @@
-"""s = softmax(theta) over each row of the support, the structure term, and the way back to theta.
+"""s = softmax(theta) over each row of the support, the structure term, and the gradient in theta.
 
 A tile is [draws × rows, lanes]. Rows are mostly no wider than the lanes, so later passes find them in cache.
 """
@@ -6,13 +6,10 @@ A tile is [draws × rows, lanes]. Rows are mostly no wider than the lanes, so la
 import triton
 import triton.language as tl
 
-from masking_fast.backends.gpu import plans
 from masking_fast.backends.triton import maths
-from masking_fast.backends.triton.batch import WIDE
-from masking_fast.backends.triton.language import kernel, read, write
+from masking_fast.backends.triton.batch import LEAK
+from masking_fast.backends.triton.language import is_first_block, kernel, read, write
 from masking_fast.backends.triton.maths import INFINITY
-
-HEADER = tl.constexpr(plans.HEADER)
 
 
 @triton.jit
@@ -21,15 +18,10 @@ def _draws(HEIGHT: tl.constexpr, STACK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def cells_of(row_start: tl.tensor, row: tl.tensor, present: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+def _cells(row_start: tl.tensor, row: tl.tensor, present: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
     """Each lane's first cell in these rows, where the rows end, and the width of the widest."""
     begin, end = tl.load(row_start + row, present, 0), tl.load(row_start + row + 1, present, 0)
     return begin + tl.arange(0, LANES)[None, :], end, tl.max(end - begin)
-
-
-@triton.jit
-def _theta(pointers: tl.tensor, present: tl.tensor, FROM_ODDS: tl.constexpr) -> tl.tensor:
-    return tl.log(tl.load(pointers, present, 0.0)) if FROM_ODDS else read(pointers, present, -INFINITY)
 
 
 @triton.jit
@@ -39,18 +31,15 @@ def _tile(
     top: tl.tensor,
     drawn: tl.tensor,
     classes: tl.tensor,
-    FROM_ODDS: tl.constexpr,
     LANES: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> tl.tuple:
-    """The cells of the rows from `top`, as `cells_of` gives them, and each row's sum of exp(theta)."""
+    """The cells of the rows from `top`, as `_cells` gives them, and each row's sum of exp(theta)."""
     row = top + tl.arange(0, theta.shape[0])[:, None] % HEIGHT
-    first, end, widest = cells_of(row_start, row, drawn & (row < classes), LANES)
+    first, end, widest = _cells(row_start, row, drawn & (row < classes), LANES)
     shifts, totals = maths.no_sums(theta.shape[0], LANES)
     for at in range(0, widest, LANES):
-        shifts, totals = maths.include(
-            shifts, totals, _theta(theta + first + at, first + at < end, FROM_ODDS)
-        )
+        shifts, totals = maths.include(shifts, totals, read(theta + first + at, first + at < end, -INFINITY))
     shift, total = maths.join(shifts, totals)
     return first, end, widest, shift[:, None], total[:, None]
 
@@ -67,50 +56,38 @@ def normalise(
     theta_stride: tl.int64,
     leak: tl.tensor,
     fixed_leak: tl.float32,
-    theta_snapshot: tl.tensor,
-    leak_snapshot: tl.tensor,
     packed: tl.tensor,
     allowed: tl.tensor,
     saved: tl.tensor,
-    scratch: tl.tensor,
     draws: tl.int64,
     classes: tl.int32,
     nnz: tl.int32,
     alpha: tl.float32,
     beta: tl.float32,
     structure_weight: tl.float32,
+    header_at: tl.int64,
     log_s_at: tl.int64,
     costs_at: tl.int64,
     LANES: tl.constexpr,
     HEIGHT: tl.constexpr,
     STACK: tl.constexpr,
 ) -> None:
-    """With a snapshot to take, `theta` holds the odds."""
-    FROM_ODDS: tl.constexpr = theta_snapshot is not None
+    """Saves ln s, the leak, and the parts of each draw's K."""
     block, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    if block == 0:
-        _zero(scratch, costs_at)
-        _zero(saved + HEADER, log_s_at - HEADER)
-        if part == 0:
-            value = tl.full((), fixed_leak, tl.float32) if leak is None else tl.load(leak)
-            tl.device_assert((value >= 0) & (value <= 1), "leak must be between 0 and 1")
-            tl.store(saved + 1, value)
-            if FROM_ODDS:
-                tl.store(leak_snapshot, value)
+    if is_first_block():
+        value = tl.full((), fixed_leak, tl.float32) if leak is None else tl.load(leak)
+        tl.device_assert((value >= 0) & (value <= 1), "leak must be between 0 and 1")
+        tl.store(saved + header_at + LEAK, value)
 
     draw = _draws(HEIGHT, STACK)
     own, log_s = theta + draw * theta_stride, saved + log_s_at + draw * nnz
     costs = tl.zeros((STACK * HEIGHT, LANES), tl.float32)
     for top in range(part * HEIGHT, classes, parts * HEIGHT):
-        first, end, widest, shift, total = _tile(
-            own, packed, top, draw < draws, classes, FROM_ODDS, LANES, HEIGHT
-        )
+        first, end, widest, shift, total = _tile(own, packed, top, draw < draws, classes, LANES, HEIGHT)
         for at in range(0, widest, LANES):
             cell = first + at
-            x = _theta(own + cell, cell < end, FROM_ODDS)
+            x = read(own + cell, cell < end, -INFINITY)
             tl.store(log_s + cell, (x - shift) - tl.log(total), cell < end)
-            if FROM_ODDS:
-                tl.store(theta_snapshot + cell, x, cell < end)
             if structure_weight != 0:
                 tempered = (tl.exp(x - shift) / total - alpha) / beta
                 costs += tl.where(
@@ -119,14 +96,7 @@ def normalise(
     if structure_weight != 0:
         each = block.to(tl.int64) * STACK + tl.arange(0, STACK)
         cost = tl.sum(tl.reshape(tl.sum(costs, 1), (STACK, HEIGHT)), 1) / classes
-        tl.store(scratch + costs_at + each * parts + part, cost, each < draws)
-
-
-@triton.jit
-def _zero(buffer: tl.tensor, size: tl.tensor) -> None:
-    for at in range(tl.program_id(1) * WIDE, size, tl.num_programs(1) * WIDE):
-        place = at + tl.arange(0, WIDE)
-        tl.store(buffer + place, 0.0, place < size)
+        tl.store(saved + costs_at + each * parts + part, cost, each < draws)
 
 
 @kernel
@@ -147,9 +117,7 @@ def structure(
     draw = _draws(HEIGHT, STACK)
     own = theta + draw * theta_stride
     for top in range(tl.program_id(1) * HEIGHT, classes, tl.num_programs(1) * HEIGHT):
-        first, end, widest, shift, total = _tile(
-            own, packed, top, draw < draws, classes, False, LANES, HEIGHT
-        )
+        first, end, widest, shift, total = _tile(own, packed, top, draw < draws, classes, LANES, HEIGHT)
         for at in range(0, widest, LANES):
             cell = first + at
             s = tl.exp(read(own + cell, cell < end, -INFINITY) - shift) / total
@@ -157,7 +125,7 @@ def structure(
 
 
 @triton.jit
-def _in_log_s(
+def _grad_log_s(
     cell: tl.tensor, end: tl.tensor, context: tl.tuple, allowed: tl.tensor, TALLIED: tl.constexpr
 ) -> tl.tuple:
     """s, and the gradient in ln s: from the tallies and K, or from the gradient in f(s)."""
@@ -167,10 +135,10 @@ def _in_log_s(
     given, tempered = read(grad_output + cell, present, 0.0), (s - alpha) / beta
     if TALLIED:
         side = _side(allowed, cell, present)
-        slope = given + maths.weighted(scale, s * side * maths.sigmoid(side * tempered) / beta)
+        grad_log_s = given + maths.weighted(scale, s * side * maths.sigmoid(side * tempered) / beta)
     else:
-        slope = given * s * maths.sigmoid_slope(tempered) / beta
-    return s, tl.where(present, slope, 0.0)
+        grad_log_s = given * s * maths.sigmoid_derivative(tempered) / beta
+    return s, tl.where(present, grad_log_s, 0.0)
 
 
 @kernel
@@ -195,19 +163,17 @@ def theta_gradient(
 ) -> None:
     """From a gradient g in ln s, that in theta: g - s * (the row's sum of g)."""
     draw = _draws(HEIGHT, STACK)
-    own, above = theta + draw * theta_stride, grad_output + draw * grad_output_stride
+    own, incoming = theta + draw * theta_stride, grad_output + draw * grad_output_stride
     scale = 0.0
     if TALLIED:
-        scale = maths.weighted(structure_weight, tl.load(above + nnz + 1, draw < draws, 0.0) / classes)
+        scale = maths.weighted(structure_weight, tl.load(incoming + nnz + 1, draw < draws, 0.0) / classes)
     for top in range(tl.program_id(1) * HEIGHT, classes, tl.num_programs(1) * HEIGHT):
-        first, end, widest, shift, total = _tile(
-            own, packed, top, draw < draws, classes, False, LANES, HEIGHT
-        )
-        context = own, above, shift, total, scale, alpha, beta
-        slopes = tl.zeros((STACK * HEIGHT, LANES), tl.float32)
+        first, end, widest, shift, total = _tile(own, packed, top, draw < draws, classes, LANES, HEIGHT)
+        context = own, incoming, shift, total, scale, alpha, beta
+        sums = tl.zeros((STACK * HEIGHT, LANES), tl.float32)
         for at in range(0, widest, LANES):
-            slopes += _in_log_s(first + at, end, context, allowed, TALLIED)[1]
-        row_slope = tl.sum(slopes, 1)[:, None]
+            sums += _grad_log_s(first + at, end, context, allowed, TALLIED)[1]
+        row_sum = tl.sum(sums, 1)[:, None]
         for at in range(0, widest, LANES):
-            s, slope = _in_log_s(first + at, end, context, allowed, TALLIED)
-            write(out + draw * nnz + first + at, slope - maths.weighted(row_slope, s), first + at < end)
+            s, grad_log_s = _grad_log_s(first + at, end, context, allowed, TALLIED)
+            write(out + draw * nnz + first + at, grad_log_s - maths.weighted(row_sum, s), first + at < end)

@@ -1,4 +1,4 @@
-"""The fused head at real sizes, on whichever back end serves it. Skipped without a card."""
+"""The fused head at real sizes, on whichever back end serves it. Skipped without a GPU."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from kit import heads
 
 import masking_fast as mf
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 MASK, ROWS = mf.Mask.block(70_000, 5), 2100
 

@@ -1,15 +1,15 @@
-"""Every Triton kernel and tile, compiled for real cards: it fits, does not spill, and loads rows wide."""
+"""Every Triton kernel and tile, compiled for real GPUs: it fits, does not spill, and loads rows wide."""
 
 import pytest
 import torch
 from backends.gpu import sass
 from kit import masks
-from kit.problems import DTYPES
 
 import masking_fast as mf
-from masking_fast.backends import KERNELS, rule
+from masking_fast.backends import KERNELS
 from masking_fast.backends.gpu import passes, table
-from masking_fast.backends.jobs import Elbo, Head, Product, Sigmoid, Structure
+from masking_fast.backends.jobs import MEAN, Elbo, Head, LossOptions, Product, Sigmoid, Structure
+from masking_fast.backends.linear_loss import OPERANDS
 
 triton = pytest.importorskip("triton")
 from backends.gpu.triton_offline import compiling, machine_code  # noqa: E402
@@ -19,10 +19,10 @@ from masking_fast.backends.triton import tiled  # noqa: E402
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="the interpreter compiles nothing")
 
 META = torch.device("meta")
-SHARED_BYTES = 48 * 1024  # what any card gives a block without being asked
+SHARED_BYTES = 48 * 1024  # what any GPU gives a block without being asked
 ENTRIES = [entry for entry in table.read() if entry.backend == "triton"]
 TABLED_DTYPES = {2: torch.bfloat16, 4: torch.float32}
-SIZES = sorted({(entry.card, entry.bytes, min(entry.classes, 50_257)) for entry in ENTRIES})
+SIZES = sorted({(entry.gpu, entry.bytes, min(entry.classes, 50_257)) for entry in ENTRIES})
 
 
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
@@ -43,92 +43,115 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def loss(mask, dtype, rows=64, **changes):
+def loss(mask, dtype, rows=64, pixels=(), **options):
+    """A job with a theta, unless it is `normalised`."""
     layout = mask.layout(META)
-    inputs = empty(rows, layout.classes, dtype=dtype), empty(rows, dtype=torch.int64), empty(layout.nnz)
-    call = Elbo(*inputs, empty(), None, layout, None, 0.05, 0.005, 1e-3, -100, 0.0, 2, 1.0, None)
-    return call._replace(**changes)
+    logits, target = (
+        empty(rows, layout.classes, *pixels, dtype=dtype),
+        empty(rows, *pixels, dtype=torch.int64),
+    )
+    options = LossOptions(layout, ignore_index=-100, reduction=MEAN, **options)
+    return Elbo(logits, target, empty(layout.nnz), empty(), None, options)
 
 
-def step(call, wanted=(True, False, True, True, False), state=None):
-    result, saved = KERNELS["triton"].elbo_forward(call, state)
-    return KERNELS["triton"].elbo_backward(call, saved, result, wanted)
+def module_loss(mask, dtype, **options):
+    return loss(mask, dtype, normalised=True, votes=True, **options)
 
 
-def use_card(monkeypatch, card):
-    monkeypatch.setattr(passes, "card_of", lambda device: card)
+def step(job, wanted=("logits",)):
+    passes = KERNELS["triton"].elbo(job)
+    guess, evidence = (empty(2), empty(1)) if job.options.normalised else (None, None)
+    result, saved, grad_logits = passes.forward(job.logits, job.target, guess)
+    passes.backward(job.logits, job.target, saved, result, wanted, grad_logits, guess, evidence)
+
+
+@pytest.mark.parametrize(("gpu", "itemsize", "classes"), SIZES)
+def test_each_tile_of_the_table(launched, monkeypatch, gpu, itemsize, classes):
+    monkeypatch.setattr(passes, "architecture", lambda device: gpu)
     monkeypatch.setitem(KERNELS, "triton", passes.Passes("triton", KERNELS["triton"].kernels, table.read()))
+    step(module_loss(mf.Mask.tridiagonal(classes), TABLED_DTYPES[itemsize], rows=2048))
 
 
-@pytest.mark.parametrize(("card", "itemsize", "classes"), SIZES)
-def test_each_tile_of_the_table(launched, monkeypatch, card, itemsize, classes):
-    use_card(monkeypatch, card)
-    for dtype in [dtype for dtype in DTYPES if dtype.itemsize == itemsize]:
-        step(loss(mf.Mask.tridiagonal(classes), dtype))
+@pytest.mark.parametrize(
+    ("mask", "options", "launches"),
+    [
+        (mf.Mask.full(100), {}, 2),
+        (mf.Mask.column(1000, [3]), {"rows": 4096}, 3),
+        (mf.Mask.column(50_257, [3]), {}, 3),
+        (mf.Mask.tridiagonal(19), {"pixels": (4, 4)}, 2),
+        (mf.Mask.tridiagonal(1000), {"smoothing": 0.1}, 2),
+        (mf.Mask.tridiagonal(50_257), {"smoothing": 0.1}, 6),
+    ],
+    ids=["full", "many rows", "split rows", "pixels", "smoothed", "smoothed split rows"],
+)
+def test_a_modules_passes_share_their_machine_code(launched, mask, options, launches):
+    step(module_loss(mask, torch.float16, **options))
+    assert len(launched) == launches
+    assert launched[-1] in launched[:-1]
 
 
 @pytest.mark.parametrize("classes", [10, 50_257])
-def test_dense_passes_with_every_option(launched, classes):
-    call = loss(mf.Mask.tridiagonal(classes), torch.bfloat16, weight=empty(classes))
-    step(call._replace(target=empty(64, classes), smoothing=0.1), (True, True, True, True, False))
+@pytest.mark.parametrize("soft", [False, True], ids=["hard", "soft"])
+def test_a_loss_with_every_gradient(launched, classes, soft):
+    job = loss(mf.Mask.tridiagonal(classes), torch.bfloat16)
+    wanted = ["logits", "theta", "leak", *["target"] * soft]
+    step(job._replace(target=empty(64, classes)) if soft else job, wanted)
 
 
 def test_the_product(launched):
-    call = loss(mf.Mask.tridiagonal(1000), torch.float32)
-    product = Product(call.logits, call.theta, None, call.layout)
+    job = loss(mf.Mask.tridiagonal(1000), torch.float32)
+    product = Product(job.logits, job.theta, None, job.options.layout)
     result, saved = KERNELS["triton"].product_forward(product)
-    KERNELS["triton"].product_backward(product, saved, result, (True, True, False))
-
-
-@pytest.mark.parametrize(("classes", "smoothing", "launches"), [(200, 0.1, 4), (50_257, 0.0, 5)])
-def test_learning(launched, classes, smoothing, launches):
-    mask = mf.Mask.tridiagonal(classes)
-    state = rule.State._make(buffer.to(META) for buffer in rule.start(mask.layout(), None, None, True))
-    call = loss(mask, torch.bfloat16, learner=empty(), smoothing=smoothing)
-    KERNELS["triton"].update(state, call.layout, step(call, (True, False, False, False, False), state)[-1])
-    assert len(launched) == launches
+    KERNELS["triton"].product_backward(product, saved, result, ["logits", "theta"])
 
 
 @pytest.mark.parametrize("mask", [mf.Mask.full(10), masks.one_wide_row(20_000)], ids=["narrow", "wide"])
 def test_the_structure_ops(launched, mask):
     theta = empty(8, mask.nnz, dtype=torch.bfloat16)
-    for name, call in [
+    for name, job in [
         ("structure", Structure(theta, mask.layout(META), 0.05, 0.005)),
         ("sigmoid", Sigmoid(theta, 0.05, 0.005)),
     ]:
-        result, saved = getattr(KERNELS["triton"], f"{name}_forward")(call)
-        getattr(KERNELS["triton"], f"{name}_backward")(call, saved, result, (True,))
+        result, saved = getattr(KERNELS["triton"], f"{name}_forward")(job)
+        getattr(KERNELS["triton"], f"{name}_backward")(job, saved, result, ["theta", "s"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("classes", [1000, 50_257])
-def test_rows_are_read_and_written_sixteen_bytes_at_a_time(launched, tmp_path, classes, dtype):
-    step(loss(mf.Mask.tridiagonal(classes), dtype))
-    forward, backward = (machine_code(compiled, tmp_path) for compiled in launched[1:3])
-    for kernel, stores in [(forward, False), (backward, True)]:
-        loop = next(loop for loop in kernel.loops() if sass.count(loop, "LDG", "128"))
-        assert sass.count(loop, "LDG", "128") == sass.count(loop, "LDG")
-        assert sass.count(loop, "STG", "128") == sass.count(loop, "STG") == stores * sass.count(loop, "LDG")
-        assert not sass.count(loop, "BAR") + sass.count(loop, "SHFL")
+def test_each_part_of_a_row_is_read_and_written_sixteen_bytes_at_a_time(launched, tmp_path, classes, dtype):
+    step(module_loss(mf.Mask.tridiagonal(classes), dtype, rows=2048))
+    code, depth = machine_code(launched[0], tmp_path).instructions, depth_of(launched[0])
+    # A row that is held in registers is read once. A longer one has a loop in each sweep too.
+    loads, stores = (1, 1) if classes == 1000 else (3, 2)
+    assert sass.count(code, "LDG", "128") == loads * depth
+    assert sass.count(code, "STG", "128") == stores * depth
+
+
+def depth_of(compiled):
+    return compiled.src.constants[compiled.src.fn.arg_names.index("DEPTH"),]
 
 
 def test_a_view_of_padded_rows_is_read_wide_too(launched, tmp_path):
-    call = loss(mf.Mask.tridiagonal(50_257), torch.bfloat16)
-    step(call._replace(logits=empty(64, 50_304, dtype=torch.bfloat16)[:, 1:50_258]))
-    for compiled in launched[1:3]:
-        assert sass.count(machine_code(compiled, tmp_path).instructions, "LDG", "128")
+    job = module_loss(mf.Mask.tridiagonal(50_257), torch.bfloat16, rows=2048)
+    step(job._replace(logits=empty(2048, 50_304, dtype=torch.bfloat16)[:, 1:50_258]))
+    assert sass.count(machine_code(launched[0], tmp_path).instructions, "LDG", "128")
 
 
-@pytest.mark.parametrize(("card", "itemsize", "width"), tiled.TILINGS)
-def test_each_tiling_of_a_head_fits_and_uses_tensor_cores(monkeypatch, tmp_path, card, itemsize, width):
-    capability, shared, product = (90, 227, "HGMMA") if card == "sm_90" else (86, 99, "HMMA")
-    monkeypatch.setattr(tiled, "card_of", lambda device: card)
+@pytest.mark.parametrize(("gpu", "itemsize", "width"), tiled.TILINGS)
+def test_each_tiling_of_a_head_fits_and_uses_tensor_cores(monkeypatch, tmp_path, gpu, itemsize, width):
+    capability, shared, product = (90, 227, "HGMMA") if gpu == "sm_90" else (86, 99, "HMMA")
+    monkeypatch.setattr(tiled, "architecture", lambda device: gpu)
     shapes, dtype = [(4096, width), (70_000, width), (70_000,)], TABLED_DTYPES[itemsize]
-    operands = [empty(*shape, dtype=dtype).requires_grad_() for shape in shapes]
-    call = Head.of(operands, loss(mf.Mask.tridiagonal(70_000), dtype, 4096))
+    operands, of_loss = (
+        [empty(*shape, dtype=dtype) for shape in shapes],
+        module_loss(mf.Mask.tridiagonal(70_000), dtype, rows=4096),
+    )
+    job = Head(
+        *operands, of_loss.target, of_loss.theta, of_loss.leak, None, of_loss.options, " ".join(OPERANDS)
+    )
     with compiling(capability) as kernels:
-        result, saved = tiled.head_forward(call)
-        tiled.head_backward(call, saved, result, call.foreseen())
+        result, saved = tiled.head_forward(job)
+        tiled.head_backward(job, saved, result, OPERANDS)
     for compiled in (kernels[0], kernels[-1]):
         kernel = machine_code(compiled, tmp_path)
         assert compiled.metadata.shared <= shared * 1024
@@ -138,8 +161,8 @@ def test_each_tiling_of_a_head_fits_and_uses_tensor_cores(monkeypatch, tmp_path,
         assert sass.count(loop, "STL") <= 4  # the fastest that were timed use every register, and a few more
 
 
-def test_a_stray_label_is_asserted_and_other_sizes_compile_nothing_new(launched):
-    for rows, classes in [(64, 1000), (1, 1001), (4099, 1024)]:
-        step(loss(mf.Mask.tridiagonal(classes), torch.bfloat16, rows))
-    assert launched[:4] == launched[4:8] == launched[8:]
-    assert "__assertfail" in launched[1].asm["ptx"]
+def test_a_stray_label_is_asserted_and_other_batch_sizes_compile_nothing_new(launched):
+    for rows in (64, 1, 2000):
+        step(module_loss(mf.Mask.tridiagonal(1000), torch.bfloat16, rows=rows))
+    assert all(compiled is launched[0] for compiled in launched)
+    assert "__assertfail" in launched[0].asm["ptx"]

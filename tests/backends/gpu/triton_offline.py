@@ -1,11 +1,14 @@
-"""Compiles the Triton kernels for a card with no driver, by running the real launchers on meta tensors."""
+"""Compiles the Triton kernels for a GPU with no driver, by running the real launchers on meta tensors."""
 
 from contextlib import contextmanager
 from unittest import mock
 
 from backends.gpu import sass
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime import driver, jit
+
+from masking_fast.backends.triton import launches
 
 
 class _NoDriver:
@@ -29,10 +32,13 @@ def compiling(capability):
 
     def only_compile(self, *arguments, warmup, **options):
         launched.append(run(self, *arguments, warmup=True, **options))
+        return launched[-1]
 
     with (
         mock.patch.object(driver, "_active", _NoDriver(capability)),
         mock.patch.object(jit.JITFunction, "run", only_compile),
+        mock.patch.object(CompiledKernel, "__getitem__", return_value=mock.Mock()),
+        mock.patch.object(launches, "current_stream", return_value=0),
     ):
         yield launched
 
