@@ -8,58 +8,78 @@ import torch.nn.functional as F
 import masking_fast as mf
 from benchmarks import cases, head, ours, peers
 from benchmarks.inputs import SMOOTHING
-from masking_fast.backends import GPU_NAMES, cpu
+from masking_fast.backends import GPU_NAMES, KERNELS
 
-SAME_MATHS = (cases.OURS_COMPILED, cases.EAGER, cases.COMPILED, cases.DENSE, cases.UNFUSED, *GPU_NAMES)
+SAME_MATHS = (cases.EAGER, cases.COMPILED, cases.DENSE, cases.UNFUSED, *GPU_NAMES)
 
 
 def training_step(forward, *arguments):
-    """A function that runs `forward` and its backward pass, and returns the value and the gradients."""
+    """A function that runs `forward` and `backward()`, and returns the value and the gradients."""
     leaves = [argument for argument in arguments if getattr(argument, "requires_grad", False)]
     grad_output = cache(torch.ones)
 
     def step():
         value = forward(*arguments)
-        ones = grad_output(value.shape, dtype=value.dtype, device=value.device)
-        return value, *torch.autograd.grad(value, leaves, ones, allow_unused=True)
+        value.backward(
+            grad_output(value.shape, dtype=value.dtype, device=value.device) if value.ndim else None
+        )
+        gradients = [leaf.grad for leaf in leaves]
+        for leaf in leaves:
+            leaf.grad = None
+        return value.detach(), *gradients
 
     return step
 
 
-def floor_step(logits):
-    """Reads the logits twice and writes a fresh buffer once, from the allocator that our gradient uses."""
-    flat = logits.detach().flatten()
-    # As float32 words, whatever they hold: that is the fastest read that PyTorch has.
-    words = flat[: len(flat) // 2 * 2].view(torch.float32)
-    return lambda: (words.sum(), cpu.empty(flat.shape, flat.dtype).copy_(flat))
+def copy_step(logits):
+    """Into a fresh buffer. On the CPU that comes as our gradient's does, on huge pages."""
+    empty_like = KERNELS["cpu"].empty_like if logits.is_cpu and "cpu" in KERNELS else torch.empty_like
+    source = logits.detach()
+    return lambda: empty_like(source).copy_(source)
+
+
+def compiled(forward):
+    return torch.compile(forward, fullgraph=True, dynamic=False)
 
 
 def build(name, case, inputs):
     logits, target = inputs.logits, inputs.target
     if case.width:
         forward, theta = head.forward_of(name, case, inputs)
+        forward = compiled(forward) if name == cases.COMPILED_CROSS_ENTROPY else forward
         return training_step(forward, logits, target, theta, *inputs.head)
-    if name == cases.FLOOR:
-        return floor_step(logits)
+    if name == cases.COPY:
+        return copy_step(logits)
+    if name == cases.OURS:
+        return training_step(ours.FORWARDS[case.op], logits, target, inputs.theta, inputs.mask)
+
     smoothing = SMOOTHING if case.op == "smoothing" else 0.0
-    if name == cases.MODULE:
-        return training_step(mf.MaskingLoss(inputs.mask, label_smoothing=smoothing), logits, target)
-    if name == cases.CROSS_ENTROPY:
-        return training_step(partial(F.cross_entropy, label_smoothing=smoothing), logits, target)
-    if name in (cases.OURS, cases.OURS_COMPILED):
-        forward, theta, cells = ours.FORWARDS[case.op], inputs.theta, inputs.mask
+    if name in (cases.MODULE, cases.MODULE_COMPILED):
+        criterion = ours.aged(mf.MaskingLoss(inputs.mask, label_smoothing=smoothing), logits.device)
+        return training_step(criterion if name == cases.MODULE else compiled(criterion), logits, target)
+    if name in cases.CROSS_ENTROPIES:
+        loss = partial(F.cross_entropy, label_smoothing=smoothing) if smoothing else F.cross_entropy
+        return training_step(
+            loss if name == cases.CROSS_ENTROPY else compiled(lambda *pair: loss(*pair)), logits, target
+        )
+
+    tables = peers.Tables(inputs.mask, logits.device)
+    forward, theta = peers.FORWARDS[case.op], tables.pad(inputs.theta.detach())
+    if name == cases.DENSE:
+        forward, theta = peers.dense_loss, peers.Fixed.dense(theta.softmax(-2), tables)
     else:
-        forward = peers.dense_loss if name == cases.DENSE else peers.FORWARDS[case.op]
-        cells = peers.Tables(inputs.mask, logits.device)
-        theta = cells.pad(inputs.theta.detach()).requires_grad_()
-    if name in (cases.COMPILED, cases.OURS_COMPILED):
-        forward = torch.compile(forward, fullgraph=True, dynamic=False)
-    return training_step(forward, logits, target, theta, cells)
+        theta = (
+            peers.Fixed.of(theta.softmax(-2), tables) if case.op in cases.LOSSES else theta.requires_grad_()
+        )
+    return training_step(
+        compiled(forward) if name == cases.COMPILED else forward, logits, target, theta, tables
+    )
 
 
 def digest(results, inputs):
     """A step's results in our layout, cut down to what is cheap to compare."""
-    value, logits_gradient, theta_gradient = results[:3]
+    value, logits_gradient, *others = results
+    theta_gradient = next(iter(others), None)
     if theta_gradient is not None and theta_gradient.shape != inputs.theta.shape:
         tables = peers.Tables(inputs.mask, value.device)
         theta_gradient = tables.unpad(theta_gradient)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 import masking_fast as mf
+from benchmarks.cases import LOSSES
 
 LEAK, ALPHA, BETA, STRUCTURE_WEIGHT, SMOOTHING = 0.02, 0.05, 0.005, 1e-3, 0.1
 
@@ -44,6 +46,9 @@ class Inputs:
         else:
             # The labels of random cells, as noise gives them: on a column mask most have C sources.
             target = mask.indices()[1][torch.randint(mask.nnz, (case.batch,))].view(logits[:, 0].shape)
+        if case.op == "mixup":
+            target = F.one_hot(target.to(device), case.classes).float()
+            target = target.lerp(target.roll(1, 0), 0.3)
         per_sample = case.op in ("per-sample", "structure")
         theta = torch.randn((case.batch, mask.nnz) if per_sample else (mask.nnz,), device=device)
         head = (
@@ -51,7 +56,8 @@ class Inputs:
             if case.width
             else ()
         )
-        return cls(mask, logits.requires_grad_(), target.to(device), theta.requires_grad_(), tuple(head))
+        theta.requires_grad_(case.op not in LOSSES)
+        return cls(mask, logits.requires_grad_(), target.to(device), theta, tuple(head))
 
     def sizes(self):
         """nnz, and B·k: the sources of each row's label, added up."""

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, contestants
+from benchmarks import cases, contestants, ours
 from benchmarks.inputs import Inputs
 
-CONTESTANTS = (cases.OURS, cases.MODULE, cases.EAGER)
+CONTESTANTS = (cases.MODULE, cases.OURS, cases.CROSS_ENTROPY)
 PROCESS = Path("/proc/self")
 
 
@@ -29,6 +29,7 @@ def peak_bytes():
 
 def first_step(name, case):
     torch.set_num_threads(cases.THREADS)
+    ours.AGE = 1  # Age changes no allocation.
     small = replace(case, batch=256, classes=20_000 if case.width else 500)
     contestants.build(name, small, Inputs.of(small))()  # Loads the code and starts the threads.
     inputs = Inputs.of(case)

@@ -1,18 +1,21 @@
 """The same maths in plain PyTorch, as fast as we can write it. Each forward mirrors one in `ours`.
 
 The peers get every fair advantage: index tables built beforehand, θ already in a padded layout whose
-long axis is last, and, in eager mode, 16-bit intermediates that the kernels keep in float32.
+long axis is last, and, in eager mode, 16-bit intermediates that the kernels keep in float32. Where θ is a
+constant, its transition is worked out beforehand too, and they do none of `MaskingLoss`'s learning.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks.inputs import ALPHA, BETA, LEAK, SMOOTHING, STRUCTURE_WEIGHT
 
-# Labels with more sources than this would blow the padded table up to C×C, so they go through a matmul.
+# Labels with more sources than this would blow the padded table up to C×C, so they get whole columns.
 WIDE = 64
+FEW_WIDE = 8  # Up to this many, a matmul with all of them beats a gather of each row's own.
 
 
 def rank_within(keys):
@@ -43,6 +46,7 @@ class Tables:
 
         # For each wide label, the cell of every class: `[wide labels, C]`.
         self.is_wide, self.wide_slot = is_wide, (is_wide.cumsum(0) - 1).clamp(min=0)
+        self.wide_labels = is_wide.nonzero()[:, 0]
         at = self.wide_slot[given[~narrow]], true[~narrow]
         blank = torch.zeros(int(is_wide.sum()), classes, dtype=torch.int64)
         self.wide_cells = blank.index_put(at, self.cell[~narrow])
@@ -57,12 +61,28 @@ class Tables:
         return padded.flatten(-2)[..., self.cell]
 
 
+class Fixed(NamedTuple):
+    """A transition, as `[C, k]` for the narrow labels and `[wide labels, C]` for the others."""
+
+    flips: torch.Tensor
+    wide: torch.Tensor
+
+    @classmethod
+    def of(cls, s, tables):
+        return cls(
+            pick(s, tables.source_cells) * tables.source_real, pick(s, tables.wide_cells) * tables.wide_real
+        )
+
+    @classmethod
+    def dense(cls, s, tables):
+        """For `dense_loss`: every label is wide."""
+        empty = s.new_zeros(tables.classes, tables.classes)
+        return cls(None, empty.index_put_((tables.given, tables.true), tables.unpad(s)))
+
+
 def structure_term(s, tables):
-    return (
-        STRUCTURE_WEIGHT
-        / tables.classes
-        * (F.softplus((ALPHA - s) / BETA) * tables.real).sum((-2, -1)).mean()
-    )
+    cost = F.softplus((ALPHA - s) / BETA) * tables.real
+    return STRUCTURE_WEIGHT / tables.classes * cost.sum((-2, -1)).mean()
 
 
 def with_leak(probability, tables):
@@ -79,66 +99,82 @@ def pick(s, cells):
     )
 
 
-def loss(logits, target, theta, tables):
-    s, sources = theta.softmax(-2), tables.sources[target].movedim(-1, 1)
-    flips = (pick(s, tables.source_cells[target]) * tables.source_real[target]).movedim(-1, 1)
-    if torch.compiler.is_compiling() and not len(tables.wide_cells):
+def likelihood(logits, target, flips, wide, tables):
+    """The mean of -ln P, where `flips` is `[B, k]`: the cells of each label's narrow sources."""
+    sources, flips = tables.sources[target].movedim(-1, 1), flips.movedim(-1, 1)
+    if torch.compiler.is_compiling() and not len(wide):
         # Fused, this form writes nothing of size B×C in the forward pass.
         p = (logits.gather(1, sources).float() - logits.float().logsumexp(1, keepdim=True)).exp()
-    else:
-        # In eager mode the softmax is one kernel each way, where `logsumexp` is several.
-        softmax = logits.softmax(1)
-        p = softmax.gather(1, sources).float()
-    probability = (p * flips).sum(1)
-    if len(tables.wide_cells):
-        wide = F.linear(softmax, (pick(s, tables.wide_cells) * tables.wide_real).to(logits.dtype))
-        probability = (
-            probability + wide.gather(1, tables.wide_slot[target, None])[:, 0] * tables.is_wide[target]
-        )
-    return structure_term(s, tables) - with_leak(probability, tables).mean()
+        return -with_leak((p * flips).sum(1), tables).mean()
+    # In eager mode the softmax is one kernel each way, where `logsumexp` is several.
+    softmax, slot = logits.softmax(1), tables.wide_slot[target]
+    all_wide = len(wide) == tables.classes
+    probability = 0 if all_wide else (softmax.gather(1, sources).float() * flips).sum(1)
+    if len(wide) > FEW_WIDE:
+        emitted = (softmax * wide[slot].movedim(-1, 1)).sum(1)
+    elif len(wide):
+        emitted = F.linear(softmax, wide.to(logits.dtype)).gather(1, slot[:, None])[:, 0]
+    if len(wide):
+        probability = probability + emitted * tables.is_wide[target]
+    return -with_leak(probability, tables).mean()
 
 
-def log_probabilities(logits, s, tables):
-    softmax, flips = logits.softmax(1), pick(s, tables.source_cells) * tables.source_real
+def loss(logits, target, fixed, tables):
+    return likelihood(logits, target, fixed.flips[target], fixed.wide, tables)
+
+
+def loss_with_theta(logits, target, theta, tables):
+    s = theta.softmax(-2)
+    flips = pick(s, tables.source_cells[target]) * tables.source_real[target]
+    wide = pick(s, tables.wide_cells) * tables.wide_real if len(tables.wide_cells) else ()
+    return structure_term(s, tables) + likelihood(logits, target, flips, wide, tables)
+
+
+def log_probabilities(logits, fixed, tables):
+    softmax = logits.softmax(1)
+    if len(fixed.wide) == tables.classes:
+        return with_leak(F.linear(softmax, fixed.wide.to(logits.dtype)).float(), tables)
     terms = (
         softmax.gather(1, sources.expand_as(softmax)) * flip
-        for sources, flip in zip(tables.sources.T.contiguous(), flips.T.contiguous(), strict=True)
+        for sources, flip in zip(tables.sources.T.contiguous(), fixed.flips.T.contiguous(), strict=True)
     )
-    return with_leak(sum(terms, start=next(terms)), tables)
+    emitted = sum(terms, start=next(terms))
+    if len(fixed.wide):
+        emitted = emitted.index_add(
+            1, tables.wide_labels, F.linear(softmax, fixed.wide.to(logits.dtype)).float()
+        )
+    return with_leak(emitted, tables)
 
 
-def smoothed_loss(logits, target, theta, tables):
-    s = theta.softmax(-2)
-    log_p = log_probabilities(logits, s, tables)
-    return structure_term(s, tables) + (1 - SMOOTHING) * F.nll_loss(log_p, target) - SMOOTHING * log_p.mean()
+def smoothed_loss(logits, target, fixed, tables):
+    log_p = log_probabilities(logits, fixed, tables)
+    return (1 - SMOOTHING) * F.nll_loss(log_p, target) - SMOOTHING * log_p.mean()
 
 
-def soft_loss(logits, target, theta, tables):
-    s = theta.softmax(-2)
-    return structure_term(s, tables) - (target * log_probabilities(logits, s, tables)).sum() / len(logits)
+def soft_loss(logits, target, fixed, tables):
+    return -(target * log_probabilities(logits, fixed, tables)).sum() / len(logits)
+
+
+def product(logits, target, theta, tables):
+    return log_probabilities(logits, Fixed.of(theta.softmax(-2), tables), tables)
 
 
 def tempered_sigmoid(s):
     return ((s - ALPHA) / BETA).sigmoid()
 
 
-def dense_loss(logits, target, theta, tables):
-    """`softmax(z) @ T`, with T learned as θ is."""
-    s = theta.softmax(-2)
-    cells = tables.unpad(s).to(logits.dtype)
-    dense = cells.new_zeros(tables.classes, tables.classes).index_put_((tables.true, tables.given), cells)
-    probability = (logits.softmax(1) @ dense).gather(1, target[:, None]).float()
-    return structure_term(s, tables) - with_leak(probability, tables).mean()
+def dense_loss(logits, target, fixed, tables):
+    """`softmax(z) @ T`"""
+    probability = F.linear(logits.softmax(1), fixed.wide.to(logits.dtype)).gather(1, target[:, None])
+    return -with_leak(probability.float(), tables).mean()
 
 
 FORWARDS = {
-    "loss": loss,
+    **dict.fromkeys(["loss", "sliced", "pixels"], loss),
     "smoothing": smoothed_loss,
-    "soft": soft_loss,
-    "sliced": loss,
-    "pixels": loss,
-    "per-sample": loss,
-    "product": lambda logits, target, theta, tables: log_probabilities(logits, theta.softmax(-2), tables),
+    **dict.fromkeys(["mixup", "soft"], soft_loss),
+    **dict.fromkeys(["theta", "per-sample"], loss_with_theta),
+    "product": product,
     "structure": lambda logits, target, theta, tables: tempered_sigmoid(theta.softmax(-2)),
     "sigmoid": lambda logits, target, theta, tables: tempered_sigmoid(logits),
 }

@@ -3,24 +3,14 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks.cases import (
-    COMPILED,
-    COMPILED_CROSS_ENTROPY,
-    CROSS_ENTROPY,
-    DENSE,
-    DTYPES,
-    EAGER,
-    FLOOR,
-    MODULE,
-)
+from benchmarks.cases import COMPILED, COPY, EAGER, HEAD_PEERS
 
 PANELS = {
-    "the same maths in PyTorch\n(eager or compiled)": (EAGER, COMPILED),
-    "F.cross_entropy": (CROSS_ENTROPY, COMPILED_CROSS_ENTROPY),
-    "softmax(z) @ T": (DENSE,),
-    "the memory floor": (FLOOR,),
-    "MaskingLoss": (MODULE,),
+    "cross-entropy\n(the best of its forms)": HEAD_PEERS,
+    "the same maths in PyTorch\n(the better of eager and compiled)": (EAGER, COMPILED),
+    "a copy of the logits": (COPY,),
 }
+MARKERS = {"float32": "o", "bfloat16": "D", "float16": "s"}
 
 
 def label(case):
@@ -32,13 +22,13 @@ def label(case):
 def draw(results, path):
     rows = sorted(
         results.speed,
-        key=lambda row: (row.case.op != "loss", row.case.mask != "tridiagonal", row.case.logits),
+        key=lambda row: (row.case.op != "loss", bool(row.case.width), row.case.op, row.case.logits),
     )
     labels = list(dict.fromkeys(label(row.case) for row in rows))
-    figure = Figure(figsize=(14, 2.2 + 0.27 * len(labels)), layout="constrained")
+    figure = Figure(figsize=(12, 2.2 + 0.27 * len(labels)), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharey=True)
     for panel, (title, peers) in zip(panels, PANELS.items(), strict=True):
-        for dtype, marker in zip(DTYPES, "oD", strict=True):
+        for dtype, marker in MARKERS.items():
             shown = [row for row in rows if row.case.dtype == dtype and row.ratio(*peers)]
             heights = [labels.index(label(row.case)) for row in shown]
             panel.plot([row.ratio(*peers) for row in shown], heights, marker, label=dtype, alpha=0.8)
@@ -52,7 +42,7 @@ def draw(results, path):
         panel.grid(alpha=0.3)
     panels[0].set_yticks(range(len(labels)), labels)
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower right", ncols=2)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower right", ncols=3)
     figure.supxlabel("its time over ours, forward and backward: right of the line, ours is faster")
     figure.suptitle("{cpu}, {threads} threads, {kernels} kernels, torch {torch}".format(**results.machine))
     figure.savefig(path, dpi=120)

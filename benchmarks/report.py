@@ -2,32 +2,40 @@
 
 from benchmarks import targets
 from benchmarks.cases import (
+    CHUNKED,
+    CHUNKED_COMPACT,
     COMPILED,
     COMPILED_CROSS_ENTROPY,
+    COPY,
     CROSS_ENTROPY,
     DENSE,
     EAGER,
-    FLOOR,
-    MODULE,
+    HELD_OUT,
+    MODULE_COMPILED,
     OURS,
-    OURS_COMPILED,
     UNFUSED,
 )
 
-PEERS = (EAGER, COMPILED, CROSS_ENTROPY, DENSE, FLOOR, MODULE, OURS_COMPILED)
-HEAD_PEERS = (CROSS_ENTROPY, COMPILED_CROSS_ENTROPY, UNFUSED, DENSE, MODULE)
+# A column is one contestant, or a title and those whose best it shows.
+SAME_MATHS = "same maths", EAGER, COMPILED
+PEERS = (CROSS_ENTROPY, COMPILED_CROSS_ENTROPY, SAME_MATHS, DENSE, COPY, ("function", OURS), MODULE_COMPILED)
+HEAD_PEERS = (
+    CROSS_ENTROPY,
+    COMPILED_CROSS_ENTROPY,
+    (CHUNKED, CHUNKED, CHUNKED_COMPACT),
+    UNFUSED,
+    ("function", OURS),
+)
 CASE_COLUMNS = ["op", "mask", "dtype", "B × C"]
 
 SPEED_LEGEND = """\
-Forward and backward; medians. Each ratio is that contestant's time over ours, so above 1 ours is faster.
-"ours" is `masking_loss` with a leak, the structure term and the gradient of θ, or the op named.
-"eager" and "compiled" are the same maths in PyTorch, and "dense" is `softmax(z) @ T` with T learned.
-"floor" reads the logits twice and writes a fresh buffer once."""
+Forward and backward. "ours" is `MaskingLoss` with its learning, or for an op that it lacks, our function.
+Each ratio is that contestant's time over ours, so above 1 ours is faster. "same maths" is the better of eager
+and compiled PyTorch, "dense" is `softmax(z) @ T`, and "function" is `masking_loss` or the op named."""
 HEAD_LEGEND = """\
-"ours" is `linear_masking_loss` with a bias, and "MaskingLoss" is `LinearMaskingLoss`. The others follow
-`F.linear`: "unfused" with `masking_loss`. All give the gradients of the features and the head."""
-TARGETS_LEGEND = """\
-Judged on the op "loss". Those on cross-entropy and `MaskingLoss` apply where nnz ≤ B·C/16."""
+"ours" is `MaskingLoss.fused` with a bias, and "function" is `linear_masking_loss` with the gradient of θ.
+Cross-entropy and "unfused", which is `masking_loss`, follow `F.linear`. `F.linear_cross_entropy` has the
+better of two sets of chunked options. All give the gradients of the features and the head."""
 
 
 def table(header, rows):
@@ -42,11 +50,14 @@ def describe(case):
 
 
 def speed_table(rows, peers=PEERS):
-    def cells(row):
-        ratios = [f"{ratio:.2f}" if (ratio := row.ratio(peer)) else "" for peer in peers]
-        return [*describe(row.case), f"{1e3 * row.figures[OURS]:.3f}", *ratios]
+    columns = [(peer, peer) if isinstance(peer, str) else peer for peer in peers]
+    filled = {title: names for title, *names in columns if any(row.ratio(*names) for row in rows)}
 
-    return table([*CASE_COLUMNS, "ours, ms", *peers], [cells(row) for row in rows])
+    def cells(row):
+        ratios = [f"{ratio:.2f}" if (ratio := row.ratio(*names)) else "" for names in filled.values()]
+        return [*describe(row.case), f"{1e3 * row.ours:.3f}", *ratios]
+
+    return table([*CASE_COLUMNS, "ours, ms", *filled], [cells(row) for row in rows])
 
 
 def memory_table(rows):
@@ -81,17 +92,19 @@ def markdown(results):
     machine = ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in results.machine.items())
     (speed, head_speed), (memory, head_memory) = by_kind(results.speed), by_kind(results.memory)
     parts = ["# Benchmarks", machine]
+    tuned = [row for row in speed if row.case not in HELD_OUT]
+    held_out = [row for row in speed if row.case in HELD_OUT]
     if speed:
-        parts += ["## Speed", SPEED_LEGEND, speed_table(speed)]
-        if memory:
-            parts += ["## Peak memory beyond the gradient, MiB", memory_table(memory)]
-        parts += ["## Targets", TARGETS_LEGEND, "\n".join(map(verdict_line, targets.judge(results)))]
+        parts += ["## Speed", SPEED_LEGEND, *([speed_table(tuned)] if tuned else [])]
+    if held_out:
+        parts += ["## Shapes that nothing was tuned to", speed_table(held_out)]
+    if memory:
+        parts += ["## Peak memory beyond the gradient, MiB", memory_table(memory)]
     if head_speed:
         parts += ["## The fused head", HEAD_LEGEND, speed_table(head_speed, HEAD_PEERS)]
-        if head_memory:
-            parts += [
-                "Peak memory of a step, MiB, the head's gradient included:",
-                head_memory_table(head_memory),
-            ]
-        parts += ["\n".join(map(verdict_line, targets.judge_heads(results)))]
-    return "\n\n".join(parts) + "\n"
+    if head_memory:
+        parts += ["Peak memory of a step, MiB, the head's gradient included:", head_memory_table(head_memory)]
+    verdicts = (targets.judge(results) if speed else []) + (
+        targets.judge_heads(results) if head_speed else []
+    )
+    return "\n\n".join([*parts, "## Targets", "\n".join(map(verdict_line, verdicts))]) + "\n"

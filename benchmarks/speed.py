@@ -1,37 +1,37 @@
-"""The timings, as pytest-benchmark tests: one for each turn of each contestant on each case."""
+"""Times every contestant of a case, in turns, so that a slow spell of the machine falls on them all."""
 
 import math
-import timeit
-from dataclasses import asdict
-from functools import lru_cache
-
-import torch
+import statistics
+from timeit import timeit
 
 from benchmarks import cases, contestants
 from benchmarks.inputs import Inputs
+from benchmarks.results import Row
 
-SECONDS_PER_TURN = 0.06
+TURNS, SECONDS_PER_TURN = 5, 0.06
+SECONDS_PER_CONTESTANT = 1.5  # One whose turns would take longer has fewer.
 
 
-@lru_cache(maxsize=1)
-def prepare(case):
-    """Builds, compiles, checks and warms every contestant before any of them is timed."""
-    torch.set_num_threads(cases.THREADS)
+def seconds(steps):
+    """A peer's time is its median turn. A loss module's is the mean of all, so that its refreshes count."""
+    once = {name: timeit(step, number=1) for name, step in steps.items()}
+    turns = {name: [] for name in steps}
+    for turn in range(TURNS):
+        for name, step in steps.items():
+            if turn and (turn + 1) * once[name] > SECONDS_PER_CONTESTANT:
+                continue
+            rounds = math.ceil(SECONDS_PER_TURN / once[name])
+            timeit(
+                step, number=(rounds + 2) // 4
+            )  # The contestant before has left the cache and heap its way.
+            turns[name].append(timeit(step, number=rounds) / rounds)
+    learning = cases.MODULE, cases.MODULE_COMPILED
+    return {
+        name: (statistics.mean if name in learning else statistics.median)(times)
+        for name, times in turns.items()
+    }
+
+
+def measure(case):
     inputs = Inputs.of(case)
-    steps = contestants.checked_steps(case, inputs)
-    rounds = {name: SECONDS_PER_TURN / timeit.timeit(step, number=1) for name, step in steps.items()}
-    return steps, rounds, inputs.sizes()
-
-
-def test_step(benchmark, case, contestant):
-    steps, rounds, sizes = prepare(case)
-    benchmark.group = case.name
-    benchmark.extra_info.update(case=asdict(case), contestant=contestant, **sizes)
-
-    def step():
-        steps[contestant]()  # Freeing the gradients is part of the step.
-
-    count = rounds[contestant]
-    benchmark.pedantic(
-        step, rounds=math.ceil(count), warmup_rounds=math.ceil(count / 4) if count > 0.5 else 0
-    )
+    return Row(case, seconds(contestants.checked_steps(case, inputs)), **inputs.sizes())

@@ -2,20 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from itertools import permutations
 from statistics import geometric_mean
 
 from benchmarks.cases import (
     COMPILED,
-    COMPILED_CROSS_ENTROPY,
     COMPILED_FROM,
-    CROSS_ENTROPY,
-    DENSE,
-    DENSE_HEAD,
+    COPY,
+    CROSS_ENTROPIES,
     EAGER,
-    FLOOR,
     GROWING_HEADS,
+    HEAD_PEERS,
     LARGE_HEAD,
+    LOSSES,
     MODULE,
     OURS,
 )
@@ -62,53 +60,29 @@ def inverse(ratios):
 
 
 def against_same_maths(rows):
-    gains = ratios([row for row in rows if row.case.logits >= COMPILED_FROM], EAGER, COMPILED)
-    if not gains:
-        return []
-    mean = geometric_mean(gains.values())
-    return [Finding(mean >= 3, f"geometric mean {mean:.2f}×"), *bounded("least", gains, least=2)]
-
-
-def against_cross_entropy(rows):
-    small = [row for row in rows if (row.case.batch, row.case.classes) == (128, 10)]
-    large = [row for row in rows if row.case.logits >= 2_000_000 and row.case.classes >= 1000]
-    return [
-        *bounded("least", ratios(large, CROSS_ENTROPY), least=2),
-        *bounded("at 128 × 10, its time", inverse(ratios(small, CROSS_ENTROPY)), most=2),
-    ]
-
-
-def against_dense(rows):
-    gains = ratios([row for row in rows if row.case.batch >= 1024 and row.case.classes >= 1000], DENSE)
-    grows = [
-        gains[a] < gains[b]
-        for a, b in permutations(gains, 2)
-        if (a.batch, a.dtype) == (b.batch, b.dtype) and a.classes < b.classes
-    ]
-    growth = [Finding(all(grows), f"grows with C in {sum(grows)} of {len(grows)} pairs")] if grows else []
-    return bounded("least", gains, least=50) + growth
+    gains = ratios(rows, EAGER, COMPILED)
+    mean = geometric_mean(gains.values()) if gains else None
+    return [Finding(mean >= 6, f"geometric mean {mean:.2f}× of {len(gains)} cases")] if gains else []
 
 
 def memory_budget(row):
     return BYTES_PER_CELL * (row.gathered + row.nnz) + SPARE_BYTES
 
 
-def against_unfused(rows):
-    def gains(op, widest=math.inf):
-        chosen = [row for row in rows if row.case.op == op and row.case.width <= widest]
-        return ratios(chosen, CROSS_ENTROPY, COMPILED_CROSS_ENTROPY)
+def against_unfused(rows, peers=HEAD_PEERS):
+    def gains(op):
+        return ratios([row for row in rows if row.case.op == op], *peers)
 
     return Verdict(
-        "F.linear then F.cross_entropy",
-        "never slower; 1.5× at widths up to 128; for each row's loss, within 1.4× its time",
+        "the best of a head's peers",
+        "never slower; for each row's loss, within 1.4× its time",
         bounded("least", gains("head"), least=1)
-        + bounded("narrow, least", gains("head", 128), least=1.5)
         + bounded("each row, most", inverse(gains("head-none")), most=1.4),
     )
 
 
 def growth(label, rows):
-    figures = {row.case: row.figures[OURS] for row in rows}
+    figures = {row.case: row.ours for row in rows}
     small, large = GROWING_HEADS
     return bounded(
         label, {large: figures[large] / figures[small]} if {small, large} <= set(figures) else {}, most=11
@@ -116,12 +90,10 @@ def growth(label, rows):
 
 
 def judge_heads(results):
-    dense = ratios([row for row in results.speed if row.case == DENSE_HEAD], DENSE)
     large = [row for row in results.memory if row.case == LARGE_HEAD]
     savings = {row.case: 2 * row.case.logit_bytes / max(row.figures.values()) for row in large}
     return [
         against_unfused(results.speed),
-        Verdict("a head and softmax(z) @ T", "10× at 10,000 classes", bounded("least", dense, least=10)),
         Verdict(
             "a head's memory",
             "20× less than the logits and their gradient",
@@ -136,37 +108,31 @@ def judge_heads(results):
 
 
 def judge(results):
-    rows = [row for row in results.speed if row.case.op == "loss"]
-    sparse = [row for row in rows if row.nnz <= row.case.logits / 16]
-    uncached = [row for row in rows if row.case.logit_bytes > results.machine["cache_bytes"]]
+    losses = [row for row in results.speed if row.case.op in LOSSES]
+    hard = [row for row in losses if row.case.op in ("loss", "sliced")]
+    large = [row for row in hard if row.case.logits >= 4_000_000 and row.case.classes >= 1000]
+    sizable = [row for row in losses if row.case.logits >= COMPILED_FROM]
+    others = [row for row in sizable if row.case.op in ("smoothing", "mixup", "pixels")]
+    uncached = [row for row in hard if row.case.logit_bytes > results.machine["cache_bytes"]]
     shares = {
         row.case: max(row.figures[OURS], row.figures[MODULE]) / memory_budget(row)
         for row in results.memory
         if not row.case.width
     }
+
+    def cross_entropy(target, rows, least):
+        findings = bounded("least", ratios(rows, *CROSS_ENTROPIES), least=least)
+        return Verdict("F.cross_entropy, the better of eager and compiled", target, findings)
+
     return [
+        cross_entropy("1× at every size", hard, 1),
+        cross_entropy("4× from 4 million logits and 1,000 classes", large, 4),
+        cross_entropy("1× with smoothing, mixup or pixels, from 250,000 logits", others, 1),
+        Verdict("the same maths in PyTorch", "6× from 250,000 logits", against_same_maths(sizable)),
         Verdict(
-            "the same maths in PyTorch",
-            "3× in geometric mean and never under 2×, from 250,000 logits",
-            against_same_maths(rows),
-        ),
-        Verdict(
-            "F.cross_entropy",
-            "2× from 2 million logits and 1,000 classes; at 128 × 10, at most twice its time",
-            against_cross_entropy(sparse),
-        ),
-        Verdict(
-            "softmax(z) @ T", "50× from 1,000 classes and batch 1,024, growing with C", against_dense(rows)
-        ),
-        Verdict(
-            "the memory floor",
-            "within 1.3×, once the logits outgrow the cache",
-            bounded("most", inverse(ratios(uncached, FLOOR)), most=1.3),
-        ),
-        Verdict(
-            "MaskingLoss against masking_loss",
-            "within 1.15×",
-            bounded("most", ratios(sparse, MODULE), most=1.15),
+            "a copy into a fresh buffer",
+            "within 1.3× its time, once the logits outgrow the cache",
+            bounded("most", inverse(ratios(uncached, COPY)), most=1.3),
         ),
         Verdict(
             "memory beyond the gradient",

@@ -8,7 +8,7 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from benchmarks import cases, contestants, plot, report, targets
+from benchmarks import cases, contestants, ours, plot, report, targets
 from benchmarks.card import report as card_report
 from benchmarks.card import tuning
 from benchmarks.card.cases import COPY, LIGER
@@ -18,20 +18,22 @@ from benchmarks.results import Results, Row
 
 MACHINE = {"cpu": "a CPU", "threads": 2, "kernels": "portable", "torch": "2", "cache_bytes": 2**20}
 GOOD = {
-    cases.OURS: 1.0,
+    cases.MODULE: 1.0,
+    cases.OURS: 1.5,
     cases.EAGER: 9.0,
-    cases.COMPILED: 3.5,
-    cases.CROSS_ENTROPY: 2.5,
-    cases.DENSE: 60.0,
-    cases.FLOOR: 0.8,
-    cases.MODULE: 1.1,
+    cases.COMPILED: 6.5,
+    cases.CROSS_ENTROPY: 6.0,
+    cases.COMPILED_CROSS_ENTROPY: 4.5,
+    cases.COPY: 0.8,
 }
 
 
-def results_with(speed=(), extra_bytes=1000):
-    case = Case(4096, 1000)
-    memory = Row(case, {cases.OURS: extra_bytes, cases.MODULE: 0}, 3000, 12_000)
-    return Results(MACHINE, [Row(case, GOOD | dict(speed), 3000, 12_000)], [memory])
+def results_with(large=(), tiny=(), smoothed=(), extra_bytes=0):
+    speeds = {Case(4096, 1000): large, Case(32, 10): tiny, Case(512, 1000, op="smoothing"): smoothed}
+    memory = Row(Case(4096, 1000), {cases.MODULE: extra_bytes, cases.OURS: 0}, 3000, 12_000)
+    return Results(
+        MACHINE, [Row(case, GOOD | dict(own), 3000, 12_000) for case, own in speeds.items()], [memory]
+    )
 
 
 def missed(results):
@@ -41,27 +43,31 @@ def missed(results):
 @pytest.mark.parametrize(
     "case",
     [Case(9, 100, dtype, mask) for dtype in cases.DTYPES for mask in MASKS]
-    + [Case(9, 100, op=op) for op in cases.OTHER_OPS]
+    + [Case(9, 100, op=op) for op in ("smoothing", "mixup", "soft", "sliced", *cases.OTHER_OPS)]
+    + [Case(9, 100, mask=mask, op=op) for mask in ("full", "column") for op in ("smoothing", "theta")]
+    + [Case(4096, 3, op="pixels")]
     + [cases.head(9, 100, 4, op=op) for op in ("head", "head-none")],
     ids=lambda case: case.name,
 )
-def test_every_contestant_runs_and_the_peers_do_our_maths(case):
+def test_every_contestant_runs_and_the_peers_do_our_maths(monkeypatch, case):
+    monkeypatch.setattr(ours, "AGE", 2)
     names = [name for name in case.contestants if name != cases.COMPILED_CROSS_ENTROPY]
-    contestants.checked_steps(case, Inputs.of(case), names + [cases.DENSE] * (case.op == "head"))
+    contestants.checked_steps(case, Inputs.of(case), names)
 
 
 def test_each_target_is_missed_by_its_own_figure():
     assert missed(results_with()) == []
-    worse = [
-        (cases.COMPILED, 2.9),
-        (cases.CROSS_ENTROPY, 1.9),
-        (cases.DENSE, 49),
-        (cases.FLOOR, 0.7),
-        (cases.MODULE, 1.2),
-    ]
-    for index, figure in enumerate(worse):
-        assert missed(results_with([figure])) == [index]
+    assert missed(results_with(tiny={cases.CROSS_ENTROPY: 0.9})) == [0]
+    assert missed(results_with(large={cases.COMPILED_CROSS_ENTROPY: 3.9})) == [1]
+    assert missed(results_with(smoothed={cases.COMPILED_CROSS_ENTROPY: 0.9})) == [2]
+    assert missed(results_with(large={cases.COMPILED: 5.4})) == [3]
+    assert missed(results_with(large={cases.COPY: 0.7})) == [4]
     assert missed(results_with(extra_bytes=4096 * 1000 * 4)) == [5]
+
+
+def test_no_shape_is_both_tuned_and_held_out():
+    tuned = {(case.batch, case.classes) for case in cases.TUNED + cases.HEADS}
+    assert not tuned & {(case.batch, case.classes) for case in cases.HELD_OUT}
 
 
 def test_a_target_with_no_case_is_not_met():
@@ -69,7 +75,7 @@ def test_a_target_with_no_case_is_not_met():
 
 
 def test_the_report_and_the_picture(tmp_path):
-    text = report.markdown(results_with([(cases.DENSE, 49)]))
+    text = report.markdown(results_with({cases.COPY: 0.7}))
     assert (text.count("**met**"), text.count("**MISSED**")) == (5, 1)
     plot.draw(results_with(), tmp_path / "results.png")
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")

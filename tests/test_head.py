@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import heads, masks
+from kit.backends import cpu
 from kit.compare import assert_same_bits, evaluate
 from kit.errors import raises_naming
 from kit.problems import LOSS_FEATURES, as_function, in_float64
@@ -18,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
 from masking_fast._base import chunks
-from masking_fast.backends import cpu
 
 MASK = mf.Mask.tridiagonal(13)
 PROBLEM = heads.draw(MASK, 11, leak=0.1)
@@ -69,7 +69,8 @@ def test_every_row_ignored(reduction):
     ],
 )
 def test_the_count_of_products_and_no_tensor_of_all_the_logits(monkeypatch, reduction, frozen, products):
-    monkeypatch.setattr(cpu, "WIDEST_HEAD", 0)  # so that torch makes them, where the profiler sees it
+    if cpu is not None:  # Torch must make the products, where the profiler sees it.
+        monkeypatch.setattr(cpu, "WIDEST_HEAD", 0)
     rows, classes, width = 400, 25_000, 8
     module = mf.LinearMaskingLoss(width, mf.Mask.tridiagonal(classes), bias=False, reduction=reduction)
     module.requires_grad_("head" not in frozen)
