@@ -1,6 +1,7 @@
 """The `masking-fast` command. Each command imports what it needs, so that `--help` loads no torch."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -19,6 +20,10 @@ TRAIN_EXTRA_MODULES = {
     *("PIL", "accelerate", "matplotlib", "safetensors"),
     *("sklearn", "timm", "tomlkit", "torchvision"),
 }
+# As torch's allocators and CUDA's libraries say it, and as a loader says that its worker was killed for it.
+OUT_OF_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|killed by signal: Killed"
+)
 
 app = typer.Typer(
     help="Train classifiers on noisy labels with MASKING.",
@@ -120,6 +125,12 @@ def train(
         str | None,
         _method("Where that noisy run is, or is to be made.", default="RUN/noisy", metavar="FOLDER"),
     ] = None,
+    compare: Annotated[
+        bool, _method("Also train cross-entropy on the same batches, and report the difference.")
+    ] = Settings.compare,
+    init: Annotated[
+        str | None, _model("Start from this finished run's weights and transition.", metavar="RUN")
+    ] = None,
     model: Model = None,
     pretrained: Pretrained = None,
     image_size: ImageSize = None,
@@ -149,11 +160,35 @@ def train(
     ] = None,
 ) -> None:
     """Train an image classifier, and learn how its labels flip. The same command continues a stopped run."""
-    with _one_line_errors():
+    advice = "lower --batch-size and raise --accumulate, or lower --image-size, --workers or --train-limit"
+    with _one_line_errors(advice):
         settings = replace(Settings(**_settings_in(context)), tracker=tuple(tracker or ()))
         from masking_fast.train.run import run_training
 
         run_training(out, settings)
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Images, folders of them, or saved features.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The table to write.", show_default="printed")
+    ] = None,
+    top_k: Annotated[int, typer.Option(min=1, help="How many classes to give for each sample.")] = 1,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Samples in one pass.")] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=0, max=1024, help="Processes that decode images.", show_default="one for each core"),
+    ] = None,
+) -> None:
+    """Write a table of sample,predicted,probability. Files that cannot be read are listed, and left out."""
+    with _one_line_errors("lower --batch-size or --workers"):
+        from masking_fast.train.predict import run_prediction
+
+        run_prediction(run, paths, out, top_k, batch_size, workers)
 
 
 @app.command()
@@ -185,7 +220,7 @@ def reproduce(
     workers: Workers = None,
 ) -> None:
     """Run one of the paper's comparisons: every method, several seeds, a table and curves. It resumes."""
-    with _one_line_errors():
+    with _one_line_errors("lower --batch-size, --image-size, --workers or --train-limit"):
         from masking_fast.train.reproduce.command import run_comparison
 
         out = out or Path("runs", f"{experiment}-{budget}")
@@ -217,7 +252,7 @@ def audit(
     label_column: LabelColumn = None,
 ) -> None:
     """From any model's saved outputs: how labels flip, advice on the mask, and the suspect labels."""
-    with _one_line_errors():
+    with _one_line_errors("audit fewer rows at a time, or give a --mask with fewer flips"):
         from masking_fast.audit.command import run_audit
         from masking_fast.io.lists import Columns
 
@@ -254,7 +289,7 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
 
 
 @contextmanager
-def _one_line_errors() -> Iterator[None]:
+def _one_line_errors(out_of_memory: str = "close other programs") -> Iterator[None]:
     """Report what the user can mend in one line. Anything else is a bug, and keeps its traceback."""
     try:
         yield
@@ -265,6 +300,10 @@ def _one_line_errors() -> Iterator[None]:
         _fail(f'this command needs {module}: run pip install ".[train]" in the masking-fast checkout')
     except USER_ERRORS as error:
         _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
+            raise
+        _fail(f"out of memory: {out_of_memory}")
 
 
 def _fail(message: str) -> NoReturn:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast.mask import Mask, square_matrix
+from masking_fast.mask import Classes, Mask, square_matrix
 from masking_fast.sparse.layout import locate
 
 _SUM_TOLERANCE = 0.01  # lets through a matrix that was printed with two or three digits
@@ -63,6 +63,31 @@ class Transition:
             )
         values = self.values.new_zeros(support.nnz).index_copy_(0, found[present], self.values[present])
         return Transition(support, values, self.leak)
+
+    def carried_to(self, mask: Mask | Classes) -> "Transition":
+        """A start for another mask, or for other classes, which keep their flips.
+
+        Classes are matched by name where both sides have names, and otherwise by number. The rate of a flip
+        that is dropped goes to the class's own label. A new class starts with no flips.
+        """
+        target = mask if isinstance(mask, Mask) else Mask.identity(mask)
+        count, old_names, new_names = target.num_classes, self.support.classes, target.classes
+        place = torch.arange(self.support.num_classes)
+        if old_names and new_names:
+            number = {name: row for row, name in enumerate(new_names)}
+            place = torch.tensor([number.get(name, count) for name in old_names])
+        true, given = place[self.support.indices()]
+        kept = (true < count) & (given < count) & (true != given)
+        true, given, rates = true[kept], given[kept], self.values[kept]
+        if not isinstance(mask, Mask):
+            target = Mask.from_pairs(torch.stack([true, given], 1), new_names or count)
+        rows, labels = target.indices()
+        cells, flips = rows * count + labels, true * count + given
+        found = torch.searchsorted(cells, flips)  # The last cell is on the diagonal, so none lies beyond it.
+        allowed = cells[found] == flips
+        values = torch.zeros(target.nnz).index_copy_(0, found[allowed], rates[allowed])
+        values[rows == labels] = (1 - rows.bincount(values.double())).clamp(min=0).float()
+        return Transition(target, values, self.leak)
 
     def probabilities(self) -> Tensor:
         """`[nnz]`: `P(given | true)` on the support, leak included. Every other cell is `leak / C`."""

@@ -283,3 +283,13 @@ def test_a_bad_settings_file_is_named(data, tmp_path, text, message):
     assert result.exit_code != 0
     assert message in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "exhaust", [lambda *_: torch.empty(2**60, dtype=torch.uint8), lambda *_: bytes(2**60)]
+)
+def test_running_out_of_memory_says_what_to_lower(data, tmp_path, monkeypatch, exhaust):
+    monkeypatch.setattr("masking_fast.train.loop.Loop._step", exhaust)
+    monkeypatch.setattr("masking_fast.audit.command.run_audit", exhaust)
+    assert "out of memory: lower --batch-size" in error_of(command("train", data, "--out", tmp_path))
+    assert "out of memory" in error_of(command("audit", "--logits", "a", "--labels", "b", "--out", "c"))

@@ -47,3 +47,20 @@ def test_bad_input():
         mf.Transition(MASK, VALUES, 1.5)
     with raises_naming(ValueError, "transition", "5, 6"):
         mf.Transition.from_dense(TRUTH[1:])
+
+
+def test_it_carries_over_to_a_narrower_mask_and_to_other_classes():
+    rows = torch.tensor([[0.5, 0.3, 0.2], [0, 1, 0], [0.4, 0, 0.6]])
+    mask = mf.Mask.from_dense(rows > 0, ["a", "b", "c"])
+    old = mf.Transition(mask, rows[rows > 0], leak=0.1)
+
+    def rates(new):
+        assert new.leak == 0.1
+        return mf.Transition(new.support, new.values).to_dense()
+
+    narrower = old.carried_to(mf.Mask.from_pairs([(0, 1), (1, 2)], 3))
+    torch.testing.assert_close(rates(narrower), torch.tensor([[0.7, 0.3, 0], [0, 1, 0], [0, 0, 1]]))
+    renamed = old.carried_to(["c", "new", "a"])
+    assert renamed.support == mf.Mask.from_pairs([("a", "c"), ("c", "a")], ["c", "new", "a"])
+    torch.testing.assert_close(rates(renamed), torch.tensor([[0.6, 0, 0.4], [0, 1, 0], [0.2, 0, 0.8]]))
+    torch.testing.assert_close(rates(old.carried_to(4)), torch.block_diag(rows, torch.ones(1, 1)))

@@ -174,7 +174,7 @@ class Streamed(Pipeline):
             pass
 
     def _stream(self, load: Callable[[list[int]], np.ndarray], batches: Sequence[Tensor]) -> Iterator[Tensor]:
-        loaded = _in_workers(load, [rows.numpy() for rows in batches], self.workers, self.pinned)
+        loaded = in_workers(load, [rows.numpy() for rows in batches], self.workers, self.pinned)
         return map(torch.as_tensor, loaded)
 
     def _squares(self, rows: list[int]) -> np.ndarray:
@@ -211,7 +211,7 @@ def _scan(
     parts = [rows[start : start + IMAGES_PER_WORKER] for start in range(0, len(rows), IMAGES_PER_WORKER)]
     task = progress.add_task("reading images", total=len(rows))
     faults: list[str] = []
-    for part, items in zip(parts, _in_workers(partial(_attempt, split, reader), parts, workers), strict=True):
+    for part, items in zip(parts, in_workers(partial(_attempt, split, reader), parts, workers), strict=True):
         faults += [item for item in items if isinstance(item, str)]
         if len(faults) >= MOST_FAULTS:
             raise InputError("; ".join([*faults[:MOST_FAULTS], "and perhaps more"]))
@@ -233,7 +233,7 @@ def _attempt(split: Split, reader: Callable[[Any], np.ndarray], rows: list[int])
     return items
 
 
-def _in_workers(
+def in_workers(
     load: Callable[[list[int]], Any], batches: Sequence[Any], workers: int, pinned: bool = False
 ) -> Iterator[Any]:
     """`load` of each batch of rows, in order."""

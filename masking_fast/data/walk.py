@@ -37,7 +37,7 @@ def folder_classes(train: Path, test: Path) -> list[str]:
 
 def holds_images(folder: Path) -> bool:
     """Judged by its first files."""
-    return any(path.lower().endswith(IMAGE_SUFFIXES) for path in islice(_files(str(folder), set()), 1000))
+    return any(path.lower().endswith(IMAGE_SUFFIXES) for path in islice(files_below(str(folder)), 1000))
 
 
 def read_class_folders(
@@ -49,7 +49,7 @@ def read_class_folders(
     rows, start = Rows(folder, [], [], []), len(os.path.join(folder, ""))
     for name in in_order(class_folders):
         images: list[str] = []
-        for path in _files(str(class_folders[name]), seen=set()):
+        for path in files_below(str(class_folders[name])):
             (images if path.lower().endswith(IMAGE_SUFFIXES) else skipped).append(path)
         if not images:
             raise InputError(f"the class {name!r} is empty: {class_folders[name]} holds no images")
@@ -63,14 +63,14 @@ def _some(names: Collection[str], most: int = 5) -> str:
     return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
 
 
-def _files(folder: str, seen: set[str]) -> Iterator[str]:
+def files_below(folder: str, seen: set[str] | None = None) -> Iterator[str]:
     """Every file below `folder`. Links are followed, and `seen` ends their cycles."""
-    real = os.path.realpath(folder)
+    real, seen = os.path.realpath(folder), seen or set()
     if real in seen:
         return
     seen.add(real)
     for entry in entries(folder):
         if entry.is_dir():
-            yield from _files(entry.path, seen)
+            yield from files_below(entry.path, seen)
         else:
             yield entry.path

@@ -1,13 +1,13 @@
 """Writing files so that they are either whole or absent."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from masking_fast._base.errors import InputError
 
-Content = bytes | memoryview
+Content = bytes | memoryview | Iterator[bytes]
 
 
 def write_whole(path: Path, content: Content, writer: str = "") -> None:
@@ -25,7 +25,7 @@ def write_together(files: Iterable[tuple[Path, Content]], writer: str = "") -> N
             real = Path(os.path.realpath(path))  # A link is written through, and not replaced.
             asides[path] = real.with_name(f".{writer or real.name}.partial")
             with asides[path].open("wb") as file:
-                file.write(content)
+                file.writelines(content if isinstance(content, Iterator) else [content])
                 file.flush()
                 os.fsync(file.fileno())
         for path, aside in asides.items():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from masking_fast.train.self_audit import audit_run
 from masking_fast.train.settings import INCIDENTAL, Settings, flag
 from masking_fast.train.task import names_a_mask, set_task
 from masking_fast.train.trackers import require_installed, tracked_accelerator
+from masking_fast.train.warm_start import WarmStart
 from masking_fast.transition import Transition
 
 METRICS_FORMAT_VERSION = 1
@@ -65,8 +67,12 @@ class Experiment:
                 f"{settings.method} starts from an estimate of every flip, so its limit is "
                 f"{math.isqrt(MAX_CELLS):,} classes, and the data has {classes:,}"
             )
+        self.start = None if settings.init is None else WarmStart(Path(settings.init))
+        if self.start is not None:
+            settings = self.start.fill(settings, dataset)
+            self.task = replace(self.task, start=self.start.transition(self.task.mask or dataset.classes))
         self.recipe = choose_recipe(dataset, settings)
-        self.card = self.recipe.card(dataset.classes)
+        self.card = replace(self.recipe.card(dataset.classes), grey_levels=dataset.grey_levels)
         self.settings = replace(
             self.recipe.fill(settings),
             mask=self.task.mask_name if self.kind.uses_mask else None,
@@ -75,7 +81,9 @@ class Experiment:
         if not self.lacks_mask:
             self._build_method()
         set_seed(settings.seed)  # Every method starts from the same weights, whatever it has drawn.
-        self.model = self.card.build(self.recipe.pretrained)
+        self.model = self.card.build(self.recipe.pretrained and self.start is None)
+        if self.start is not None:
+            self.start.load_into(self.model, self.card)
 
     @property
     def lacks_mask(self) -> bool:
@@ -85,7 +93,7 @@ class Experiment:
 
     def use_mask(self, mask: Mask) -> None:
         """Give the method a mask that the settings do not name."""
-        self.task = replace(self.task, mask=mask)
+        self.task = replace(self.task, mask=mask, start=self.task.start and self.task.start.carried_to(mask))
         self._build_method()
 
     def _build_method(self) -> None:
@@ -100,19 +108,13 @@ class Experiment:
             chosen["mask"] = "left out"
         elif self.kind.uses_mask and chosen["mask"] not in MASKS:  # A file may move, but not change.
             chosen |= {"mask": None, "mask_digest": self.task.require_mask().digest().hex()}
-        return {"data_digest": self.dataset.digest, "processes": ranks.world().num_processes, **chosen}
-
-    def noisy_settings(self) -> Settings:
-        """Those of the noisy run that a method may start from."""
-        return replace(
-            self.settings,
-            method="noisy",
-            mask=None,
-            taxonomy=None,
-            taxonomy_depth=None,
-            estimate=None,
-            noisy_run=None,
-        )
+        return {
+            "data_digest": self.dataset.digest,
+            "held_out_digest": self.dataset.held_out_digest,
+            "init_digest": self.start and self.start.digest,
+            "processes": ranks.world().num_processes,
+            **chosen,
+        }
 
     def labels_changed(self) -> float:
         """The share of the labels trained on that differ from the data's own."""

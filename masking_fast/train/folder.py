@@ -22,10 +22,14 @@ from masking_fast.train.settings import flag
 FORMAT_VERSION = 1
 IDENTITY, SETTINGS, CHECKPOINT = "run.json", "settings.toml", "checkpoint.pt"
 MODEL, MASK, LABELS, METRICS = "model.safetensors", "mask.csv", "labels.csv", "metrics.json"
-FILES = IDENTITY, SETTINGS, CHECKPOINT, MODEL, MASK, *findings.FILES, LABELS, METRICS
+COMPARISON = "comparison.json"
+FILES = IDENTITY, SETTINGS, CHECKPOINT, MODEL, MASK, *findings.FILES, LABELS, METRICS, COMPARISON
+LEFT_OUT = "left_out"  # In an identity: the settings that the recipe chose. Runs of release 0.1 lack it.
 DIFFERENCES = {
     "data_digest": "other data or labels",
+    "held_out_digest": "other data in its test or validation split",
     "mask_digest": "another mask or taxonomy",
+    "init_digest": "another --init",
     "processes": "another number of processes",
 }
 
@@ -42,7 +46,7 @@ class RunFolder:
         with ranks.watched(), ExitStack() as lock:
             first, *others = ranks.on_each(lambda: identity)
             for rank, other in enumerate(others, start=1):
-                if differences := _differences(other, first):
+                if differences := _differences(other, first, "process 0"):
                     raise InputError(
                         f"process {rank} has {differences}: give every machine the same data and options"
                     )
@@ -63,10 +67,15 @@ class RunFolder:
         path = self.path / name
         return ranks.on_main(lambda: path.read_bytes() if path.exists() else None)
 
+    def identity(self) -> dict[str, Any]:
+        """That of the run in the folder, if there is one."""
+        stored = self.read(IDENTITY)
+        return {} if stored is None else parse_json(stored, self.path / IDENTITY)
+
     def metrics(self) -> dict[str, Any] | None:
         """Those of a finished run."""
         stored = self.read(METRICS)
-        return None if stored is None else _parse(stored, self.path / METRICS)
+        return None if stored is None else parse_json(stored, self.path / METRICS)
 
     def load_checkpoint(self) -> dict[str, Any] | None:
         if (stored := self.read(CHECKPOINT)) is None:
@@ -94,7 +103,9 @@ class RunFolder:
     def _claim(self, identity: dict[str, Any], settings: str) -> None:
         present = self._present()
         if IDENTITY in present:
-            self._require_same(_parse((self.path / IDENTITY).read_bytes(), self.path / IDENTITY), identity)
+            self._require_same(
+                parse_json((self.path / IDENTITY).read_bytes(), self.path / IDENTITY), identity
+            )
         elif present:
             raise InputError(f"{self.path} already holds {', '.join(present)}: choose another --out")
         else:
@@ -108,10 +119,11 @@ class RunFolder:
                 f"{self.path / IDENTITY} has format version {saved.get('format_version')}, and this release "
                 f"reads version {FORMAT_VERSION}: choose another --out"
             )
-        if differences := _differences(saved, wanted):
+        if differences := _differences(saved, wanted, "this command"):
+            go_on = f", with --init {self.path} to go on from this one" * (METRICS in self._present())
             raise InputError(
-                f"{self.path} holds a run with {differences}: "
-                "repeat its command to continue it, or choose another folder"
+                f"the run in {self.path} has {differences}. Repeat its own command to continue it, or give "
+                f"a new run another --out{go_on}"
             )
 
 
@@ -121,15 +133,28 @@ def first_unused(folder: Path) -> Path:
     return next(candidate for candidate in candidates if not RunFolder(candidate)._present())
 
 
-def _differences(found: dict[str, Any], wanted: dict[str, Any]) -> str:
+def _differences(found: dict[str, Any], wanted: dict[str, Any], other: str) -> str:
+    """What `found` has and `wanted`, which is `other`'s, has not. An older run may lack a newer entry."""
+    found = {**wanted, "init_digest": None, "mask_digest": None, **found}
+    names = {name for name in wanted if found[name] != wanted[name]} - {LEFT_OUT}
+    names -= {"mask_digest"} if "mask" in names else set()
     return "; ".join(
-        DIFFERENCES.get(name) or f"{flag(name)} {found.get(name)}, not {value}"
-        for name, value in wanted.items()
-        if found.get(name) != value
+        DIFFERENCES.get(name) or f"{_option(name, found)}, where {other} has {_option(name, wanted)}"
+        for name in wanted
+        if name in names
     )
 
 
-def _parse(stored: bytes, path: Path) -> dict[str, Any]:
+def _option(name: str, identity: dict[str, Any]) -> str:
+    value = identity[name]
+    if name == "mask" and identity.get("mask_digest"):
+        return "a mask from a file"
+    if value is None or value == "left out":
+        return f"no {flag(name)}"
+    return flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)} {value}"
+
+
+def parse_json(stored: bytes, path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(stored))
     except (ValueError, TypeError) as error:

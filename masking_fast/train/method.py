@@ -24,6 +24,7 @@ class Task:
     noise: Transition | None
     mask_name: str | None
     mask: Mask | None
+    start: Transition | None = None  # of an earlier run, to go on from
 
     def require_mask(self) -> Mask:
         if self.mask is None:

@@ -56,6 +56,7 @@ class ModelCard:
     mean: list[float]
     std: list[float]
     bn_eps: float | None = None  # BatchNorm's epsilon, if it is not the architecture's usual one.
+    grey_levels: list[float] | None = None  # Black and white in 16-bit and float images.
 
     def build(self, pretrained: bool = False) -> nn.Module:
         """A new classifier, which has been seen to accept images of this size."""

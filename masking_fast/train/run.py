@@ -1,5 +1,6 @@
 """`masking-fast train`: read the data, choose the mask, train, and write the results."""
 
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,20 @@ from masking_fast.io.lists import Columns
 from masking_fast.train import ranks, results
 from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment
-from masking_fast.train.folder import CHECKPOINT, MASK, MODEL, RunFolder
+from masking_fast.train.folder import CHECKPOINT, LEFT_OUT, MASK, MODEL, RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import LINEAR
 from masking_fast.train.proposal import Proposal
+from masking_fast.train.recipe import Recipe
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
+from masking_fast.train.verdict import compare
+from masking_fast.train.warm_start import samples_trained_on
 from masking_fast.transition import Transition
 
 OUTVOTED = 1.1
+RECIPE = [field.name for field in fields(Recipe) if hasattr(Settings, field.name)]
 
 
 def run_training(out: Path, settings: Settings) -> None:
@@ -27,8 +32,10 @@ def run_training(out: Path, settings: Settings) -> None:
     console = open_console()
     dataset = load_data(settings)
     with progress_bar(console) as progress:
-        metrics = train_in(out, dataset, settings, Loader(progress, settings.workers))
-    console.print(f"test accuracy {metrics['test_accuracy']:.1%}; saved in {out}")
+        loader = Loader(progress, settings.workers)
+        metrics = train_in(out, dataset, settings, loader)
+        verdict = _against_cross_entropy(out, dataset, settings, loader) if settings.compare else []
+    console.print(*verdict, f"test accuracy {metrics['test_accuracy']:.1%}; saved in {out}", sep="\n")
 
 
 def load_data(settings: Settings) -> Dataset:
@@ -38,7 +45,8 @@ def load_data(settings: Settings) -> Dataset:
 
     def read() -> None:
         columns = Columns(settings.sample_column, settings.label_column)
-        found.append(read_dataset(data, settings.labels, settings.train_limit, columns))
+        trained = samples_trained_on(Path(settings.init)) if settings.init else set()
+        found.append(read_dataset(data, settings.labels, settings.train_limit, columns, trained))
 
     with ranks.watched():  # One process of each machine goes first, as it may have to download the data.
         ranks.on_each(lambda: read() if ranks.world().is_local_main_process else None)
@@ -49,8 +57,9 @@ def load_data(settings: Settings) -> Dataset:
 def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> dict[str, Any]:
     """Start, continue or find finished the run in `out`, and return its metrics."""
     folder, log = RunFolder(out), loader.progress.console.print
-    experiment = Experiment(dataset, settings)
-    with folder.claimed(experiment.identity(), to_toml(experiment.settings)):
+    left_out = [name for name in RECIPE if getattr(settings, name) is None]
+    experiment = Experiment(*_as_started(folder, dataset, settings))
+    with folder.claimed(experiment.identity() | {LEFT_OUT: left_out}, to_toml(experiment.settings)):
         if (metrics := folder.metrics()) is not None:
             log(f"the run in {out} is finished already")
             return metrics
@@ -69,12 +78,38 @@ def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) ->
     return result.metrics
 
 
+def _as_started(folder: RunFolder, dataset: Dataset, settings: Settings) -> tuple[Dataset, Settings]:
+    """A run keeps the recipe and the reading of the data that it started with, whatever today's are."""
+    saved = folder.identity()
+    if "held_out_digest" not in saved and (whole := dataset.uncleaned):  # Release 0.1 left out no copies.
+        readings = (whole, replace(whole, validation=None)) if saved else ()
+        dataset = next((each for each in readings if each.digest == saved.get("data_digest")), dataset)
+    gaps = [name for name in RECIPE if getattr(settings, name) is None]
+    same = all(getattr(settings, name) == saved.get(name) for name in RECIPE if name not in gaps)
+    if not saved or not same or saved.get("data_digest") != dataset.digest:
+        return dataset, settings
+    return dataset, replace(
+        settings, **{name: saved.get(name) for name in gaps if name in saved.get(LEFT_OUT, gaps)}
+    )
+
+
+def _against_cross_entropy(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> list[str]:
+    dataset, settings = _as_started(RunFolder(out), dataset, settings)
+    place = Path(settings.noisy_run or out / "noisy")
+    loader.progress.console.print(f"to compare: cross-entropy on the same batches, in {place}")
+    train_in(place, dataset, settings.as_noisy(), loader)
+    return compare(out, place, dataset, settings, loader)
+
+
 def _choose_mask(out: Path, experiment: Experiment, loader: Loader) -> None:
-    """Have a mask proposed if the method lacks one. A run that has a proposal continues with it."""
+    """A method that lacks a mask takes that of --init, or has one proposed. A run keeps its proposal."""
     proposal, log = Proposal(out, experiment), loader.progress.console.print
+    if experiment.lacks_mask and experiment.task.start is not None:
+        experiment.use_mask(experiment.task.start.support)
     if experiment.lacks_mask and not proposal.exists():
         log(f"no mask is named, so two noisy runs in {proposal.place} propose one")
-        models = [_noisy_model(place, half, experiment, loader) for place, half in proposal.halves()]
+        judges = replace(experiment.settings, init=None)  # They must not have seen what they judge.
+        models = [_noisy_model(place, half, judges, loader) for place, half in proposal.halves()]
         proposal.make(models, loader)
     if experiment.task.mask is None and proposal.exists():
         experiment.use_mask(proposal.read(log))
@@ -87,12 +122,12 @@ def _noisy_start(folder: RunFolder, experiment: Experiment, loader: Loader) -> b
         return None
     place = Path(settings.noisy_run or folder.path / "noisy")
     loader.progress.console.print(f"{settings.method} starts from the noisy run in {place}")
-    return _noisy_model(place, experiment.dataset, experiment, loader)
+    return _noisy_model(place, experiment.dataset, settings, loader)
 
 
-def _noisy_model(place: Path, dataset: Dataset, experiment: Experiment, loader: Loader) -> bytes:
-    """Make or find a cross-entropy run with the experiment's recipe, and return its saved model."""
-    train_in(place, dataset, experiment.noisy_settings(), loader)
+def _noisy_model(place: Path, dataset: Dataset, settings: Settings, loader: Loader) -> bytes:
+    """Make or find a cross-entropy run with these settings, and return its saved model."""
+    train_in(place, dataset, settings.as_noisy(), loader)
     if (stored := RunFolder(place).read(MODEL)) is None:
         raise InputError(f"the noisy run in {place} has lost its {MODEL}")
     return stored
@@ -125,6 +160,8 @@ def _summary(experiment: Experiment) -> list[str]:
         f"{settings.method} with {recipe.model} {size} on {where} in {recipe.precision}, "
         f"{recipe.step_size} {samples} a step, learning rate {recipe.learning_rate:g}",
     ]
+    if experiment.start is not None:
+        lines.append(experiment.start.summary(dataset.classes))
     if experiment.method.uses_mask and (mask := experiment.task.mask) is not None:
         lines.append(f"the mask allows {mask.nnz - mask.num_classes:,} flips")
     causes = [settings.labels, settings.noise and f"{settings.noise} noise"]

@@ -1,7 +1,8 @@
 """What the user asks of a run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from masking_fast._base.errors import InputError, require_known
 
@@ -29,7 +30,7 @@ RANGES = {
 }
 # These say where things are and how the work is done, not what is trained. A resumed run may change them.
 INCIDENTAL = (
-    *("data", "labels", "sample_column", "label_column", "taxonomy", "noisy_run"),
+    *("data", "labels", "sample_column", "label_column", "taxonomy", "noisy_run", "compare", "init"),
     *("compile", "workers", "checkpoint_every", "tracker"),
 )
 
@@ -51,7 +52,9 @@ class Settings:
     taxonomy_depth: int | None = None
     estimate: str | None = None
     noisy_run: str | None = None
+    compare: bool = False
 
+    init: str | None = None
     model: str | None = None
     pretrained: bool | None = None
     image_size: int | None = None
@@ -81,6 +84,8 @@ class Settings:
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
                 raise InputError(f"{flag(name)} must be {bounds}, not {value}")
+        if self.compare and self.method == "noisy":
+            raise InputError("--method noisy is cross-entropy, so there is nothing to --compare it with")
         if self.momentum == 1:
             raise InputError("--momentum must be below 1, or no gradient would ever fade")
         if self.taxonomy is not None and self.mask is not None:
@@ -91,6 +96,13 @@ class Settings:
             raise InputError(
                 f"--learning-rate must be in (0, {LARGEST_LEARNING_RATE}], not {self.learning_rate}"
             )
+
+    def as_noisy(self) -> "Settings":
+        """Those of cross-entropy on the same batches."""
+        unused: dict[str, Any] = dict.fromkeys(
+            ("mask", "taxonomy", "taxonomy_depth", "estimate", "noisy_run")
+        )
+        return replace(self, method="noisy", compare=False, **unused)
 
 
 def flag(name: str) -> str:

@@ -4,11 +4,12 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import nn
 
-from masking_fast.train.folder import METRICS
+from masking_fast._base.errors import InputError
+from masking_fast.train.folder import METRICS, MODEL
 from masking_fast.train.models import ModelCard
 
 CARD_KEY = "masking_fast"
@@ -38,3 +39,13 @@ def load_classifier(path: str | Path) -> tuple[nn.Module, ModelCard]:
     model = card.build()
     model.load_state_dict(load_file(path))
     return model.eval(), card
+
+
+def load_run(run: Path) -> tuple[nn.Module, ModelCard]:
+    """The same for a command, from a run's folder."""
+    if not (run / MODEL).is_file():
+        raise InputError(f"{run} holds no finished run: it has no {MODEL}")
+    try:
+        return load_classifier(run / MODEL)
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise InputError(f"cannot load {run / MODEL}: {error}") from error

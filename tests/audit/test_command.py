@@ -263,7 +263,7 @@ def test_a_model_that_memorises_still_learns_the_mask_and_an_edit_of_it_is_kept(
 def test_a_folder_of_another_run_is_refused_before_a_mask_is_learned(tmp_path):
     arguments = "train", write_class_folders(tmp_path / "data"), "--out", tmp_path / "run", "--epochs", 1
     succeed(*arguments, "--mask", "full")
-    assert "--mask full, not left out" in error_of(command(*arguments))
+    assert "has --mask full, where this command has no --mask." in error_of(command(*arguments))
     assert not (tmp_path / "run" / "proposal").exists()
 
 

@@ -171,7 +171,7 @@ def test_another_number_of_processes_is_refused(root):
     result = command(
         "train", root / "data", "--out", root / "0/masking", *WITHOUT_BATCH_NORM, "--batch-size", 4
     )
-    assert "holds a run with another number of processes:" in error_of(result)
+    assert "has another number of processes." in error_of(result)
 
 
 def test_the_process_group_is_left_before_python_shuts_down():

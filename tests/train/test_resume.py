@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -26,7 +27,7 @@ from kit.trainer import (
 from PIL import Image
 
 from masking_fast.train import loop
-from masking_fast.train.methods import method_names
+from masking_fast.train.methods import method_class, method_names
 from masking_fast.train.methods.noisy import Noisy
 
 # Two epochs of five steps.
@@ -134,9 +135,10 @@ def half_done(data, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--epochs 3", "--epochs 2, not 3"),
-        ("--seed 1 --mask full", "--mask tridiagonal, not full; --seed 0, not 1"),
-        ("--method noisy", "--method masking, not noisy"),
+        ("--epochs 3", "has --epochs 2, where this command has --epochs 3. Repeat"),
+        ("--seed 1 --mask full", "where this command has --mask full; --seed 0, where"),
+        ("--method noisy", "--method masking, where this command has --method noisy"),
+        ("--no-flip", "has --flip, where this command has --no-flip"),
         ("--train-limit 30", "other data or labels"),
     ],
 )
@@ -151,6 +153,34 @@ def test_data_may_move_but_not_change(data, half_done, tmp_path):
     assert "continuing" in succeed(*train(moved, half_done, "--workers", 0))
     Image.new("RGB", (8, 8)).save(moved / "train/c0/0.png")
     assert "other data or labels" in error_of(command(*train(moved, half_done)))
+
+
+def test_a_finished_run_does_not_vouch_for_other_test_images(data, tmp_path):
+    moved = shutil.copytree(data, tmp_path / "moved")
+    succeed(*train(moved, tmp_path / "run", "--epochs", 1))
+    Image.new("RGB", (8, 8)).save(moved / "test/c0/0.png")
+    assert "other data in its test" in error_of(command(*train(moved, tmp_path / "run", "--epochs", 1)))
+
+
+def test_a_run_of_the_first_release_keeps_its_recipe_its_samples_and_its_proposal(
+    data, tmp_path, monkeypatch
+):
+    """That release had another default model, trained on copies of test images, and proposed a mask."""
+    moved = shutil.copytree(data, tmp_path / "data")
+    shutil.copy(moved / "test/c0/0.png", moved / "train/c0/copy.png")
+    arguments = "train", moved, "--epochs", 1, "--checkpoint-every", 0, "--out"
+    with monkeypatch.context() as release:
+        release.setattr("masking_fast.data.sources._without_copies", lambda dataset: dataset)
+        release.setattr(method_class("masking"), "learns_mask_up_to", 0)
+        succeed(*arguments, tmp_path / "unbroken", "--model", "tiny-cnn")
+        with stopped_after(9):
+            command(*arguments, tmp_path / "run", "--model", "tiny-cnn")
+    identity = json.loads((file := tmp_path / "run/run.json").read_text())
+    newer = "held_out_digest", "init_digest", "left_out"
+    file.write_text(json.dumps({name: value for name, value in identity.items() if name not in newer}))
+    assert "continuing from step" in succeed(*arguments, tmp_path / "run")
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert "--model tiny-cnn, where" in error_of(command(*arguments, tmp_path / "unbroken"))
 
 
 def test_a_finished_run_is_left_as_it_is(data, tmp_path):

@@ -17,7 +17,7 @@ class Masking(Method):
 
     @staticmethod
     def build_criterion(task: Task) -> MaskingLoss:
-        return MaskingLoss(task.require_mask())
+        return MaskingLoss(task.require_mask(), transition=task.start)
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.criterion(logits, labels)

@@ -19,7 +19,9 @@ class MaskingPlus(Method):
     capturable = True
 
     def prepare(self, classifier: Classifier) -> None:
-        self.plus = plus.MaskingPlus(classifier.model, self.task.mask or self.task.dataset.classes)
+        self.plus = plus.MaskingPlus(
+            classifier.model, self.task.mask or self.task.dataset.classes, transition=self.task.start
+        )
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.plus.criterion(logits, labels)

@@ -1,0 +1,82 @@
+"""`--compare`: a run against cross-entropy, on the same held-out samples."""
+
+import json
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from masking_fast.data.dataset import Dataset, Split
+from masking_fast.io.atomic import write_whole
+from masking_fast.train import ranks
+from masking_fast.train.classifier import Classifier
+from masking_fast.train.folder import COMPARISON
+from masking_fast.train.loader import Loader
+from masking_fast.train.settings import Settings
+from masking_fast.train.weights import load_run
+
+FORMAT_VERSION = 1
+Z = 1.959964  # for 95%
+
+
+def paired_interval(first: Tensor, second: Tensor) -> tuple[float, float]:
+    """For the difference of two accuracies, from which samples each got right.
+
+    It is Bonett and Price's: Wald's interval, with one more sample that each model alone gets right.
+    """
+    count = len(first) + 2
+    wins, losses = (int((first & ~second).sum()) + 1) / count, (int((second & ~first).sum()) + 1) / count
+    reach = Z * math.sqrt((wins + losses - (wins - losses) ** 2) / count)
+    return max(wins - losses - reach, -1), min(wins - losses + reach, 1)
+
+
+def compare(run: Path, baseline: Path, dataset: Dataset, settings: Settings, loader: Loader) -> list[str]:
+    """Write the comparison into `run`, and return it in words. `settings` hold the runs' recipe."""
+    split = _judge(dataset, settings)
+    images = loader.pipeline(split, settings.image_size or 0)
+
+    def right(folder: Path) -> Tensor:
+        classifier = Classifier(*load_run(folder), settings.precision or "fp32", settings.batch_size or 1)
+        classifier.fuse_head()
+        batches = classifier.predictions(images, range(len(split)))
+        return torch.cat([logits.argmax(1) for _, logits in batches]) == split.labels
+
+    ours, theirs = ranks.on_main(lambda: (right(run), right(baseline)))
+    accuracy, other = (int(each.sum()) / len(split) for each in (ours, theirs))
+    (low, high), noisy = paired_interval(ours, theirs), dataset.parted and split is dataset.test
+    figures = {
+        "format_version": FORMAT_VERSION,
+        "samples": len(split),
+        "labels_as_noisy_as_training": noisy and settings.noise is None,
+        "accuracy": accuracy,
+        "cross_entropy_accuracy": other,
+        "difference": accuracy - other,
+        "low": low,
+        "high": high,
+    }
+    ranks.on_main(lambda: write_whole(run / COMPARISON, (json.dumps(figures, indent=2) + "\n").encode()))
+    better = f"{settings.method if low > 0 else 'cross-entropy'} is the better"
+    source = "" if noisy or not split.list_file else f" of {split.list_file}"
+    lines = [
+        f"on {len(split):,} held-out samples{source}: "
+        f"{settings.method} {accuracy:.1%}, cross-entropy {other:.1%}",
+        f"difference {100 * (accuracy - other):+.1f} points, "
+        f"95% interval {100 * low:+.1f} to {100 * high:+.1f}: "
+        + ("it holds zero, so these samples show no difference" if low <= 0 <= high else better),
+    ]
+    if figures["labels_as_noisy_as_training"]:
+        lines.append(
+            "note: those labels are as noisy as the rest, so a model loses for each one that it corrects. "
+            "For a fair verdict, add a test split whose labels are checked"
+        )
+    return lines
+
+
+def _judge(dataset: Dataset, settings: Settings) -> Split:
+    """The test split, unless only another one that is not trained on is named as clean."""
+    splits = [dataset.test, dataset.validation]
+    if dataset.parted and dataset.clean and settings.method != "clean":
+        splits += [dataset.clean] * {*dataset.clean.names}.isdisjoint(dataset.train.names)
+    clean = (split for split in splits if split and Path(split.list_file).name.lower().startswith("clean_"))
+    return next(clean, dataset.test)

@@ -1,0 +1,88 @@
+"""`--init`: a finished run as the start of a new one. Classes are matched by name."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from masking_fast._base.errors import InputError
+from masking_fast.audit.outputs import TRANSITION
+from masking_fast.data.dataset import Dataset
+from masking_fast.data.features import Features
+from masking_fast.io.classes import number_labels
+from masking_fast.io.lists import Rows, read_list
+from masking_fast.io.tables import Table
+from masking_fast.mask import Mask
+from masking_fast.train.folder import LABELS, METRICS, MODEL, parse_json
+from masking_fast.train.models import LINEAR, ModelCard
+from masking_fast.train.settings import Settings
+from masking_fast.train.weights import load_run
+from masking_fast.transition import Transition
+
+INHERITED = ("model", "pretrained", "image_size", "optimizer", "batch_size")
+
+
+def samples_trained_on(run: Path) -> set[str]:
+    return set(read_list(run / LABELS).paths) if (run / LABELS).exists() else set()
+
+
+class WarmStart:
+    def __init__(self, run: Path) -> None:
+        self.run, (self.model, self.card) = run, load_run(run)
+        self.metrics = parse_json((run / METRICS).read_bytes(), run / METRICS)
+        self.digest = hashlib.sha256((run / MODEL).read_bytes()).hexdigest()
+
+    def fill(self, settings: Settings, dataset: Dataset) -> Settings:
+        """The settings, with the earlier run's model and its way to train where they name none."""
+        earlier, images = self.metrics["settings"], dataset.train.images
+        had = f"{self.card.image_size} features" if self.card.model == LINEAR else "images"
+        if had != (has := f"{images.width} features" if isinstance(images, Features) else "images"):
+            raise InputError(f"the run in {self.run} was trained on {had}, and this data has {has}")
+        if settings.model not in (None, self.card.model):
+            raise InputError(f"--init {self.run} has the model {self.card.model}: leave out --model")
+        return replace(
+            settings, **{name: earlier[name] for name in INHERITED if getattr(settings, name) is None}
+        )
+
+    def load_into(self, model: nn.Module, card: ModelCard) -> None:
+        """A new class keeps the fresh row of the head that `model` has."""
+        weights, fresh = self.model.state_dict(), model.state_dict()
+        if card.classes != self.card.classes:
+            number = {name: row for row, name in enumerate(self.card.classes)}
+            new = [row for row, name in enumerate(card.classes) if name in number]
+            old = [number[card.classes[row]] for row in new]
+            other = replace(self.card, classes=["a"] * (3 if len(number) == 2 else 2)).build().state_dict()
+            for key in [key for key in weights if weights[key].shape != other[key].shape]:  # the head's
+                head = fresh[key].clone()
+                head[new] = weights[key][old]
+                weights[key] = head
+        if [tensor.shape for tensor in weights.values()] != [tensor.shape for tensor in fresh.values()]:
+            raise InputError(f"the model in {self.run} needs its own --image-size {self.card.image_size}")
+        model.load_state_dict(weights)
+
+    def transition(self, mask: Mask | list[str]) -> Transition | None:
+        """The run's transition on a new mask or new classes. A run that allowed no flips has none to give."""
+        file, classes = self.run / TRANSITION, self.card.classes
+        lines, cells = zip(
+            *Table(file, lambda cells, below: True, separators=",").select(0, 1, 2), strict=True
+        )
+        true, given, values = map(list, zip(*cells, strict=True))
+        if len(values) == len(classes):
+            return None
+        pairs = torch.stack(
+            [number_labels(Rows(file, names, names, lines), classes) for names in (true, given)], 1
+        )
+        try:
+            order = (pairs[:, 0] * len(classes) + pairs[:, 1]).argsort()
+            stored = torch.tensor([*map(float, values)])[order]
+            return Transition(Mask.from_pairs(pairs, classes), stored, self.metrics["leak"]).carried_to(mask)
+        except ValueError as error:
+            raise InputError(f"{file} is not as its run wrote it: {error}") from error
+
+    def summary(self, classes: list[str]) -> str:
+        kept = len({*classes} & {*self.card.classes})
+        changes = {"new": len(classes) - kept, "dropped": len(self.card.classes) - kept}
+        told = [f"{count:,} {what}" for what, count in changes.items() if count]
+        return ", ".join([f"starting from the run in {self.run}, with {kept:,} of its classes", *told])
