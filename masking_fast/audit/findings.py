@@ -75,7 +75,7 @@ def audit_labels(
     if len(outputs.shape) > 2:
         labels = labels.ravel()
     if labels.dtype.kind in "OU" and labels.ndim == 1:
-        labels = _numbered(labels.tolist(), blank.classes or (mask and mask.classes))
+        labels = _numbered(labels.tolist(), blank.classes or (mask or blank).classes)
     given = class_numbers("labels", labels, math.prod(outputs.shape) // width, width, padded=True)
     if not (kept := given != PADDING).any():
         raise InputError("every label is padding")

@@ -65,7 +65,7 @@ class Split:
         share, labels = min(max(ENOUGH_HELD_OUT / len(self), least), most), self.labels.numpy()
         own_names = (name.rpartition("/")[2].encode(errors="replace") for name in self.names)
         hashes = [int.from_bytes(hashlib.sha256(name).digest()[:7], "big") for name in own_names]
-        order = np.lexsort((hashes, [name in trained for name in self.names], labels))
+        order = np.lexsort(np.array([hashes, [name in trained for name in self.names], labels]))
         sizes = np.bincount(labels)
         place = np.arange(len(self)) - (sizes.cumsum() - sizes)[labels[order]]
         held = place < np.maximum((share * sizes).round(), sizes > 2)[labels[order]]

@@ -56,7 +56,7 @@ def _parents(table: Table, classes: set[str], key_of: Callable[[str], str]) -> d
     parent, number = table.column(PARENT), table.column(["id"])
     above = table.column(GROUP) or 0 if parent is None else parent
     selected = table.select(child, above, child if number is None else number)
-    rows = [(line, *map(key_of, cells)) for line, cells in selected if cells[0]]
+    rows = [(line, key_of(node), key_of(up), key_of(own)) for line, (node, up, own) in selected if node]
     if parent is None:
         return _once(table.file, [(line, node, (group,)) for line, node, group, _ in rows])
     by_id = {own: node for _, node, _, own in rows if own and number is not None}

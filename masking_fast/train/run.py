@@ -88,9 +88,8 @@ def _as_started(folder: RunFolder, dataset: Dataset, settings: Settings) -> tupl
     same = all(getattr(settings, name) == saved.get(name) for name in RECIPE if name not in gaps)
     if not saved or not same or saved.get("data_digest") != dataset.digest:
         return dataset, settings
-    return dataset, replace(
-        settings, **{name: saved.get(name) for name in gaps if name in saved.get(LEFT_OUT, gaps)}
-    )
+    kept: dict[str, Any] = {name: saved.get(name) for name in gaps if name in saved.get(LEFT_OUT, gaps)}
+    return dataset, replace(settings, **kept)
 
 
 def _against_cross_entropy(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> list[str]:

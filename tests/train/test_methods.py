@@ -168,7 +168,9 @@ def test_a_noisy_run_is_made_or_reused_but_only_if_it_fits(tmp_path):
     assert succeed("train", *options, "--out", tmp_path / "shared").count("epoch 1/1") == 1
     assert not (tmp_path / "shared/noisy").exists()
     torch.testing.assert_close(weights_of(tmp_path / "shared"), weights_of(tmp_path / "own"), rtol=0, atol=0)
-    assert "--seed 0, not 1" in error_of(command("train", *options, "--out", tmp_path / "other", "--seed", 1))
+    assert "--seed 0, where this command has --seed 1" in error_of(
+        command("train", *options, "--out", tmp_path / "other", "--seed", 1)
+    )
 
 
 def prepared(name):

@@ -165,7 +165,9 @@ def plan(shape: Shape, tile: Tile, grain: Grain, multiprocessors: int, ordered: 
 
     labels, scratch = _labels_grid(shape, grain), 0
     if shape.dense and shape.normalised:
-        scratch = _cover(shape.rows, labels.stack) * labels.stack * (shape.classes + grain.partials * labels.splits)
+        scratch = (
+            _cover(shape.rows, labels.stack) * labels.stack * (shape.classes + grain.partials * labels.splits)
+        )
     return Plan(
         forward,
         backward,
