@@ -17,9 +17,7 @@ COMPILED = "compiled"
 CROSS_ENTROPY = "cross-entropy"
 COMPILED_CROSS_ENTROPY = "cross-entropy, compiled"
 CHUNKED = "linear_cross_entropy"  # with torch's default chunks
-CHUNKED_COMPACT = (
-    "linear_cross_entropy, compact"  # 512 rows at a time, multiplied in the head's dtype
-)
+CHUNKED_COMPACT = "linear_cross_entropy, compact"  # 512 rows at a time, multiplied in the head's dtype
 UNFUSED = "unfused"
 DENSE = "dense"
 COPY = "copy"

@@ -67,7 +67,7 @@ def test_a_comparison_resumes_and_reports_its_runs(data, tmp_path):
         accuracies = [100 * run["test_accuracy"] for run in runs]
         assert row["accuracy"] == f"{mean(accuracies):.1f} ± {stdev(accuracies):.1f}"
     assert Image.open(tmp_path / "curves.png").width > 500
-    assert "--epochs 1, not 2" in error_of(command(*arguments, "--epochs", 2))
+    assert "has --epochs 1, where" in error_of(command(*arguments, "--epochs", 2))
 
 
 @pytest.mark.parametrize(
