@@ -26,7 +26,7 @@ LABEL_COLUMNS = (
     *("labelname", "classid", "classindex", "classname", "categoryid", "y"),
 )
 SPLIT_COLUMNS = ("split", "set", "subset", "partition")
-TEXT_COLUMNS = ("text", "sentence", "review", "question", "tweet", "content", "document", "body", "title")
+TEXT_COLUMNS = ("text", "sentence", "review", "question", "tweet", "content", "document", "body")
 NAME_THE_COLUMNS = "name them with --sample-column and --label-column"
 
 _EITHER_CASE = (*IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES))
@@ -87,12 +87,13 @@ def read_list(file: Path, columns: Columns | None = None, classes: Collection[st
     """
     columns, known = columns or Columns(), {column_key(name) for name in classes or ()}
     named = {column_key(name) for name in (columns.sample, columns.label) if name}
-    label_names = named | ({*LABEL_COLUMNS, "x"} - known)
+    label_names = named | ({*LABEL_COLUMNS} - known)
 
     def is_header(cells: list[str], below: list[list[str]]) -> bool:
         keys = {*map(column_key, cells)}
         has_names = keys & label_names or (len(cells) > 1 and keys & {*SAMPLE_COLUMNS})
-        return bool(has_names or cells == ["", "0"]) and not any(map(_is_image, cells))
+        nameless = cells in (["", "0"], ["", "x"]) or (cells == ["x"] and "x" not in known)
+        return bool(has_names or nameless) and not any(map(_is_image, cells))
 
     table = Table(file, is_header, lambda cells: any(map(_is_image, cells[:-1])))
     lines, labels = array("I"), dict[str, str]()
@@ -174,17 +175,13 @@ def _find_columns(table: Table, columns: Columns, any_sample: bool) -> tuple[int
         first = next((cells for _, cells in table.top if len(cells) == len(names)), [])
         images = [place for place, cell in enumerate(first) if _is_image(cell)]
         known = [table.column([name]) for name in SAMPLE_COLUMNS if name in names]
-        if (
-            not any_sample
-            and not images
-            and {*names} & {*TEXT_COLUMNS}
-            and {*names} & {*SAMPLE_COLUMNS} <= {"id"}
-        ):
+        only_ids = not {*names} & ({*SAMPLE_COLUMNS} - {*ID_COLUMNS})
+        if only_ids and not images and not any_sample and {*names} & {*TEXT_COLUMNS}:
             raise table.error(
                 "this is a table of texts, and train reads images or saved features: save a vector for "
                 "each text in train.npy, or fit MaskingClassifier to the vectors in Python"
             )
-        if len(images) == 1 and not {*names} & {*SAMPLE_COLUMNS} - {*ID_COLUMNS}:
+        if only_ids and len(images) == 1:
             known = [*images]
         places = [place for place in known if place in images] or known
         sample = next((place for place in places if place != label), None)
@@ -215,7 +212,10 @@ def _plain(table: Table, rows: Rows, classes: Collection[str] | None) -> Iterato
     start = table.top[first][0] if first else 0
     if first:
         line, above = table.top[first - 1]
-        if table.separator != " " and len([*filter(None, above)]) > 1 and line == start - 1:
+        width = len([*filter(None, above)])
+        if table.separator == " ":  # A title has spaces too, and under any two words there is one reading.
+            width *= width > 2 and all(len(trimmed(cells)) == width for _, cells in table.top[first:])
+        if width > 1 and line == start - 1:
             raise _unrecognised(table, line, above)
         rows.notes.append(f"took what {table.file} has above line {start} for a title")
     for line, cells in table.rows(verbatim=True):

@@ -169,6 +169,7 @@ def test_a_bad_line_is_named(root, last, message, class_file):
         ("path,label\n,cat", "line 2: there is no path"),
         ("img/ç.png,cat,web", "line 1: 'cat,web' is several cells"),
         ("Bild,Tier\nimg/ç.png,cat", "line 1: cannot tell which of the columns 'Bild', 'Tier'"),
+        ("Bild Tier Quelle\nimg/ç.png cat web", "columns 'Bild', 'Tier', 'Quelle'"),
         ("Bild,Tier\nshot_1,cat", "If this line names the columns, name them with --sample-column"),
         ("path,class,category\nimg/ç.png,cat,pet", "columns 'path', 'class', 'category'"),
         ("img/ç.png,cat\npath,label\nimg/x.jpg,cat", "line 1: this row stands above the header"),
