@@ -298,6 +298,8 @@ def _one_line_errors(out_of_memory: str = "close other programs") -> Iterator[No
         if module not in TRAIN_EXTRA_MODULES:
             raise
         _fail(f'this command needs {module}: run pip install ".[train]" in the masking-fast checkout')
+    except BrokenPipeError:  # As after `| head`, where Typer ends quietly.
+        raise
     except USER_ERRORS as error:
         _fail(str(error))
     except (MemoryError, RuntimeError) as error:

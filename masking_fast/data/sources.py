@@ -18,7 +18,7 @@ from masking_fast.data.discovery import read_folder
 from masking_fast.data.images import content, grey_levels, scaled
 from masking_fast.data.paths import locate
 from masking_fast.io.classes import number_labels
-from masking_fast.io.lists import Columns, Rows, read_list
+from masking_fast.io.lists import Columns, Rows, as_listed, read_list
 
 
 def read_dataset(
@@ -59,7 +59,7 @@ def _read_cifar(data: str) -> Dataset | None:
 def _relabel(dataset: Dataset, table: Rows, root: Path) -> Dataset:
     """Train on the table's images and labels, in the data's order."""
     train, held_out = dataset.train, _held_out(dataset)
-    row_in_data = {name: row for row, name in enumerate(train.names)}
+    row_in_data = {as_listed(name): row for row, name in enumerate(train.names)}
     names, labels = locate(table, root, root), number_labels(table, dataset.classes).tolist()
     first, chosen = table.first_rows(names, labels), {}
     for name, row in first.items():
@@ -79,7 +79,7 @@ def _relabel(dataset: Dataset, table: Rows, root: Path) -> Dataset:
             f"left out {len(train) - len(chosen):,} training image(s) that {table.file} does not list"
         )
     if dataset.parted:  # The table's labels are as good for the part that is held out.
-        own = zip(test.names, test.labels.tolist(), strict=True)
+        own = zip(map(as_listed, test.names), test.labels.tolist(), strict=True)
         test = test.relabelled(
             torch.tensor([labels[first[name]] if name in first else old for name, old in own])
         )
@@ -91,7 +91,7 @@ def _relabel(dataset: Dataset, table: Rows, root: Path) -> Dataset:
 
 
 def _held_out(dataset: Dataset) -> set[str]:
-    return {*dataset.test.names, *(dataset.validation.names if dataset.validation else ())}
+    return {as_listed(name) for split in (dataset.test, dataset.validation) if split for name in split.names}
 
 
 def _without_held_out(dataset: Dataset) -> Dataset:

@@ -125,6 +125,11 @@ def read_paths(file: Path) -> Rows:
     return rows
 
 
+def as_listed(path: str) -> str:
+    """A file's path as it comes back from a table, where a backslash parts folders and all is UTF-8."""
+    return _with_slashes(path if path.isascii() else path.encode(errors="backslashreplace").decode())
+
+
 def _with_slashes(path: str) -> str:
     return path.replace("\\", "/").removeprefix("./")
 

@@ -138,6 +138,8 @@ def _differences(found: dict[str, Any], wanted: dict[str, Any], other: str) -> s
     found = {**wanted, "init_digest": None, "mask_digest": None, **found}
     names = {name for name in wanted if found[name] != wanted[name]} - {LEFT_OUT}
     names -= {"mask_digest"} if "mask" in names else set()
+    names -= {"held_out_digest"} if "data_digest" in names else set()
+    names = names - {*wanted.get(LEFT_OUT, ())} or names  # The recipe's choices follow from the others.
     return "; ".join(
         DIFFERENCES.get(name) or f"{_option(name, found)}, where {other} has {_option(name, wanted)}"
         for name in wanted

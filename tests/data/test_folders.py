@@ -140,3 +140,5 @@ def test_names_that_are_not_utf_8_or_end_in_a_space_do_not_stop_a_run(tmp_path):
     printed = succeed("train", data, "--out", tmp_path / "run", "--epochs", 1, "--model", "tiny-cnn")
     assert "caf\\udce9/notes.txt" in printed
     assert metrics_of(tmp_path / "run")["classes"] == ["c1 ", "c2", odd]
+    again = read_dataset(str(data), str(tmp_path / "run/labels.csv")).train
+    assert (len(again), again.labels.tolist()) == (12, again.original.tolist())
