@@ -17,6 +17,7 @@ from masking_fast.io import mask_files
 from masking_fast.io.classes import looks_like_header, loose_key, number_labels, read_classes
 from masking_fast.io.lists import Columns, Rows, read_list
 from masking_fast.io.locks import holding
+from masking_fast.io.text import line_error
 
 
 def run_audit(
@@ -45,6 +46,11 @@ def run_audit(
         classes = classes[1:]
     if len(classes) != width:
         raise InputError(f"{logits} has {width:,} classes, and {class_file} names {len(classes):,}")
+    if table is not None and not table.header and len(table.labels) == count + 1:
+        advice = f"if this one is a header, as pandas writes, pass --label-column {table.labels[0]}"
+        raise line_error(
+            labels, table.lines[0], f"there are {count + 1:,} labels for {count:,} rows: {advice}"
+        )
     if table is not None:
         given = number_labels(table, classes)
     numbers = arrays.class_numbers(

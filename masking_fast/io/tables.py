@@ -41,23 +41,21 @@ class Table:
             raise InputError(f"{file} is empty")
         tops = {separator: self._top(separator) for separator in separators}
         headers = [
-            (separator == " ", line, -len(cells), separator)
+            (separator == " " and not row_names, line, -len(cells) - row_names, separator, row_names)
             for separator, top in tops.items()
             for place, (line, cells) in enumerate(top)
             for below in [[cells for _, cells in top[place + 1 :]]]
             if _fits(cells, below, separator) and is_header(trimmed(cells), below)
+            for row_names in [_has_row_names(trimmed(cells), below)]
         ]
         if headers:
-            _, self.line, _, self.separator = min(headers)
+            _, self.line, _, self.separator, row_names = min(headers)
+            self.header = [""] * row_names + trimmed(dict(tops[self.separator])[self.line])
         else:
             fit = {s: [(is_data(cells), len(cells) > 1) for _, cells in top] for s, top in tops.items()}
             self.separator = max(fit, key=lambda s: [sum(counts) for counts in zip(*fit[s], strict=True)])
         self.title = [row for row in tops[self.separator] if row[0] < self.line]
         self.top = [row for row in tops[self.separator] if row[0] > self.line]
-        if headers:
-            self.header = trimmed(dict(tops[self.separator])[self.line])
-            if _has_row_names(self.header, [cells for _, cells in self.top]):
-                self.header.insert(0, "")
         self.names = [column_key(cell) for cell in self.header]
 
     def rows(self, verbatim: bool = False) -> Iterator[Row]:
@@ -123,7 +121,7 @@ class Table:
                     if line == header or (line[:1] in _DOUBTFUL and self._says_nothing(line)):
                         continue
                     start, text, spans = number, line, False
-                    if number == header_line:
+                    if number == header_line and not line.strip().isdecimal():
                         header = line
                 yield line
 
@@ -161,8 +159,9 @@ def trimmed(cells: list[str]) -> list[str]:
 
 def _has_row_names(header: list[str], below: list[list[str]]) -> bool:
     """R's `write.table` numbers the rows in a first column, and leaves that out of the header."""
-    names = {cells[0] for cells in below if len(cells) == len(header) + 1 and cells[-1]}
-    return len(names) == len(below) > 0 and all(name.isdecimal() for name in names)
+    firsts = [cells[0] for cells in below if len(cells) == len(header) + 1]
+    counts = any(firsts == [str(start + row) for row in range(len(below))] for start in (0, 1))
+    return counts and any(cells[-1] for cells in below)
 
 
 def _fits(cells: list[str], below: list[list[str]], separator: str) -> bool:

@@ -31,7 +31,7 @@ def read(file: Path, classes: list[str]) -> tuple[dict[str, Any], list[str]]:
         return key if (key := loose_key(cell)) in known else group_key(cell)
 
     def is_header(cells: list[str], below: list[list[str]]) -> bool:
-        names = {*map(column_key, cells)} - {""}
+        names = {*map(column_key, cells)} - {"", "id", "index"}
         return bool(names & {*CHILD} and (names & PARENT or (names & GROUP and len(names) == 2)))
 
     def is_data(cells: list[str]) -> bool:

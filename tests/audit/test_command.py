@@ -111,6 +111,7 @@ def test_a_folder_takes_one_audit_at_a_time(files):
         ('Checked in May\n\n"Label",\n"2.0",\n"0.0",\n"1.0",\n', "0,1,2"),
         (",label\n0,2\n1,0\n2,1\n", "0,1,2"),
         (",0\n0,2\n1,0\n2,1\n", "0,1,2"),
+        ('"x"\n"1" 2\n"2" 0\n"3" 1\n', "0,1,2"),
         ("labels\n2\n0\n1\n", "0,1,2"),
         ('"","x"\n"1",2\n"2",0\n"3",1\n', "0,1,2"),
         ('text,label\n"So, so",2\n"two\nlines",0\nfine,1\n', "0,1,2"),
@@ -166,6 +167,12 @@ def test_suspects_as_labels_are_matched_by_sample(files):
 def test_numbers_that_may_be_names_or_columns_are_refused(files):
     (files / "classes.txt").write_text("\n".join("012453"))
     assert "may be columns of the logits, or the names" in error_of(audit("--classes", "classes.txt"))
+
+
+def test_a_header_that_may_be_a_label_needs_its_option(files):
+    (files / "labels.csv").write_text("\n".join(map(str, [0, *GIVEN.tolist()])))
+    assert "pass --label-column 0" in error_of(audit(labels="labels.csv"))
+    assert audit("--label-column", "0", labels="labels.csv").exit_code == 0
 
 
 def test_padded_sequences(files):

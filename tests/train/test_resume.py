@@ -173,6 +173,7 @@ def test_a_run_of_the_first_release_keeps_its_recipe_its_samples_and_its_proposa
         release.setattr("masking_fast.data.sources._without_copies", lambda dataset: dataset)
         release.setattr(method_class("masking"), "learns_mask_up_to", 0)
         succeed(*arguments, tmp_path / "unbroken", "--model", "tiny-cnn")
+        assert "--model tiny-cnn, where" in error_of(command(*arguments, tmp_path / "unbroken"))
         with stopped_after(9):
             command(*arguments, tmp_path / "run", "--model", "tiny-cnn")
     identity = json.loads((file := tmp_path / "run/run.json").read_text())
@@ -180,7 +181,6 @@ def test_a_run_of_the_first_release_keeps_its_recipe_its_samples_and_its_proposa
     file.write_text(json.dumps({name: value for name, value in identity.items() if name not in newer}))
     assert "continuing from step" in succeed(*arguments, tmp_path / "run")
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-    assert "--model tiny-cnn, where" in error_of(command(*arguments, tmp_path / "unbroken"))
 
 
 def test_a_finished_run_is_left_as_it_is(data, tmp_path):
