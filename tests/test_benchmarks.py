@@ -9,9 +9,9 @@ import pytest
 sys.path.append(str(Path(__file__).parents[1]))
 
 from benchmarks import cases, contestants, ours, plot, report, targets
+from benchmarks.card import cases as card_cases
 from benchmarks.card import report as card_report
 from benchmarks.card import tuning
-from benchmarks.card.cases import COPY, LIGER
 from benchmarks.cases import Case
 from benchmarks.inputs import MASKS, Inputs
 from benchmarks.results import Results, Row
@@ -81,30 +81,30 @@ def test_the_report_and_the_picture(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_each_target_on_a_card_is_missed_by_its_own_figure():
-    good = {cases.OURS: 1.0, COPY: 0.62, cases.COMPILED: 1.2, cases.CROSS_ENTROPY: 2.1, LIGER: 0.96}
+def test_each_target_on_a_gpu_is_missed_by_its_own_figure():
+    good = {cases.MODULE: 1.0, cases.COPY: 0.88, cases.COMPILED_CROSS_ENTROPY: 1.4, cases.CROSS_ENTROPY: 1.6}
+    good[card_cases.LIGER] = 1.6
+    timed = [card_cases.LIGER_CASE, card_cases.EVERYDAY[0], Case(8, 8, op="mixup"), card_cases.COLUMN_CASE]
+    large, tiny, mixed, column = timed
 
-    def missed_with(long=(), short=(), tiny=0.9):
-        short = good | {COPY: 0.5, cases.COMPILED: 3.1} | dict(short)
-        eager = [Row(Case(2**15, 4096), good | dict(long), 0, 0), Row(Case(2**19, 256), short, 0, 0)]
-        replayed = [Row(Case(128, 10), good | {cases.CROSS_ENTROPY: tiny}, 0, 0)]
-        return [
-            i for i, verdict in enumerate(card_report.judge(eager, replayed)) if verdict.outcome == "MISSED"
-        ]
+    def missed_with(changed=None, peer=None, ratio=None):
+        rows = [Row(case, good | ({peer: ratio} if case == changed else {}), 0, 0) for case in timed]
+        return [i for i, verdict in enumerate(card_report.judge(rows)) if verdict.outcome == "MISSED"]
 
     assert missed_with() == []
-    assert missed_with(long={COPY: 0.59, cases.COMPILED: 3.1}) == [0]
-    assert missed_with(short={COPY: 0.46}) == [1]
-    assert missed_with(short={cases.COMPILED: 2.9}) == [2]
-    assert missed_with(long={cases.CROSS_ENTROPY: 1.9}) == [3]
-    assert missed_with(long={LIGER: 0.94}) == [4]
-    assert missed_with(tiny=0.8) == [5]
+    assert missed_with(large, cases.COPY, 0.86) == [0]
+    assert missed_with(large, cases.COMPILED_CROSS_ENTROPY, 1.3) == [1]
+    assert missed_with(large, card_cases.LIGER, 1.4) == [2]
+    assert missed_with(tiny, cases.CROSS_ENTROPY, 0.9) == [3]
+    assert missed_with(mixed, cases.CROSS_ENTROPY, 0.9) == [4]
+    assert missed_with(column, cases.CROSS_ENTROPY, 1.4) == [5]
 
 
+@pytest.mark.parametrize("name", tuning.DEPTHS)
 @pytest.mark.parametrize("itemsize", tuning.DTYPES)
-@pytest.mark.parametrize("classes", tuning.LENGTHS.values())
-def test_the_sweep_has_a_choice_of_valid_tiles_for_every_length(classes, itemsize):
-    tiles = list(tuning.candidates(classes, itemsize))
+@pytest.mark.parametrize("longest", tuning.LENGTHS)
+def test_the_sweep_has_a_choice_of_valid_tiles_for_every_length(longest, itemsize, name):
+    tiles = list(tuning.candidates(name, longest, itemsize))
     assert 2 <= len(tiles) == len(set(tiles)) <= 30
     assert {tile.lanes * tile.height for tile in tiles} <= {128, 256, 512}
 

@@ -1,4 +1,4 @@
-"""The card, or in a rehearsal the CPU that stands in for it: what it is, and how long steps take on it."""
+"""The GPU, or in a rehearsal the CPU that stands in for it: what it is, and how long steps take on it."""
 
 import math
 import multiprocessing
@@ -16,12 +16,16 @@ import torch
 
 from benchmarks.card import record
 
-TURNS, SECONDS_PER_TURN = 5, 0.008
+TURNS, SECONDS_PER_TURN, UNEVEN_TURN = 5, 0.008, 6
 
 
 def describe(folder, device):
     installed = packages_distributions()
-    packages = [name for name in ("torch", "triton", "liger_kernel") if name in installed]
+    packages = [
+        name
+        for name in ("torch", "triton", "liger_kernel", "quack", "cut_cross_entropy")
+        if name in installed
+    ]
     facts = {"card": "none: a rehearsal on the CPU, whose times mean nothing"}
     if device.type == "cuda":
         if not torch.cuda.is_available():
@@ -60,15 +64,24 @@ def replayed(step, device, repeats=10):
     return graph.replay, repeats
 
 
-def seconds(steps, device, *, replay, turns=TURNS):
-    """The median time of each step. They take turns, so that a change of clock speed falls on them all."""
+def seconds(steps, device, *, replay, turns=TURNS, uneven=()):
+    """The median time of each step. They take turns, so that a change of clock speed falls on them all.
+
+    The `uneven` ones now and then refresh a transition, so they take longer turns, and give their mean.
+    """
     runs = {name: replayed(step, device) if replay else (step, 1) for name, step in steps.items()}
-    rounds = {name: math.ceil(SECONDS_PER_TURN / _time(run, 1, device)) for name, (run, _) in runs.items()}
+    rounds = {
+        name: math.ceil(SECONDS_PER_TURN * (UNEVEN_TURN if name in uneven else 1) / _time(run, 1, device))
+        for name, (run, _) in runs.items()
+    }
     samples = {name: [] for name in steps}
     for _ in range(turns if device.type == "cuda" else 1):
         for name, (run, repeats) in runs.items():
             samples[name].append(_time(run, rounds[name], device) / repeats)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {
+        name: (statistics.mean if name in uneven else statistics.median)(times)
+        for name, times in samples.items()
+    }
 
 
 def _time(run, rounds, device):
@@ -97,7 +110,7 @@ def peak_bytes(step, device):
 
 
 def workers(device, bytes_each):
-    """How many processes can share the card."""
+    """How many processes can share the GPU."""
     if device.type != "cuda":
         return 1
     room = torch.cuda.get_device_properties(device).total_memory // bytes_each

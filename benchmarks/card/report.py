@@ -1,47 +1,36 @@
 """The file of results as Markdown, with a verdict on each target."""
 
 from benchmarks.card import record
-from benchmarks.card.cases import COPY, LARGE, LIGER, PAPER_SHAPES
+from benchmarks.card.cases import (
+    COLUMN_CASE,
+    CUT,
+    EVERYDAY,
+    HELD_OUT,
+    LARGE,
+    LIGER,
+    LIGER_CASE,
+    QUACK,
+    TRITON,
+)
 from benchmarks.cases import (
-    COMPILED,
     COMPILED_CROSS_ENTROPY,
+    COPY,
+    CROSS_ENTROPIES,
     CROSS_ENTROPY,
-    DENSE,
-    EAGER,
-    MODULE,
+    HEAD_PEERS,
     OURS,
-    UNFUSED,
     Case,
 )
-from benchmarks.report import (
-    CASE_COLUMNS,
-    by_kind,
-    describe,
-    head_memory_table,
-    speed_table,
-    table,
-    verdict_line,
-)
+from benchmarks.report import HEAD_PEERS as HEAD_COLUMNS
+from benchmarks.report import SAME_MATHS, by_kind, head_memory_table, speed_table, table, verdict_line
 from benchmarks.results import Row
 from benchmarks.targets import Verdict, against_unfused, bounded, inverse, ratios
 
-PEERS = (
-    "triton",
-    "cuda",
-    MODULE,
-    EAGER,
-    COMPILED,
-    CROSS_ENTROPY,
-    COMPILED_CROSS_ENTROPY,
-    LIGER,
-    DENSE,
-)
-HEAD_PEERS = MODULE, UNFUSED, CROSS_ENTROPY, COMPILED_CROSS_ENTROPY, LIGER
+COLUMNS = (COPY, *CROSS_ENTROPIES, LIGER, QUACK, SAME_MATHS, TRITON, ("function", OURS))
 LEGEND = """\
-Forward and backward, with autograd on the calling thread; medians. "ours" is the default back end.
-Each ratio is that contestant's time over ours, so above 1 ours is faster. "eager" and "compiled" are the same
-maths in PyTorch, and "dense" is `softmax(z) @ T`."""
-BANDWIDTH_LEGEND = "Two reads of the logits and one write, beside a copy of them in the same run."
+Forward and backward. "ours" is `MaskingLoss` with its learning, on the default back end, or for an op that it
+lacks, our function. Each ratio is that contestant's time over ours, so above 1 ours is faster. "same maths"
+is the better of eager and compiled PyTorch, and "function" is `masking_loss` or the op named."""
 
 
 def rows(folder, kind, replay=False):
@@ -49,46 +38,35 @@ def rows(folder, kind, replay=False):
     return [Row(Case(**facts["case"]), facts["figures"], facts["nnz"], facts["gathered"]) for facts in found]
 
 
-def share_of_copy(row):
-    """A copy moves the logits twice, and a step three times."""
-    return 1.5 * row.ratio(COPY)
-
-
-def judge(eager, replayed):
+def judge(eager):
     large = [row for row in eager if row.case.op == "loss" and row.case.logits >= LARGE]
-    paper = [row for row in replayed if (row.case.batch, row.case.classes) in PAPER_SHAPES]
+    mixed = [row for row in eager if row.case.op in ("smoothing", "mixup")]
 
-    def shares(least, most):
-        return {row.case: share_of_copy(row) for row in large if least <= row.case.classes <= most}
+    def at_least(least, rows, peer):
+        return bounded("least", ratios(rows, peer), least=least)
 
-    either = {row.case: max(row.ratio(COMPILED) / 3, share_of_copy(row) / 0.9) for row in large}
-    many = [row for row in large if row.case.classes >= 1000]
+    def only(*cases):
+        return [row for row in eager if row.case in cases]
+
     return [
-        Verdict("a copy", "0.9× from 4,096 classes", bounded("least", shares(4096, 2**63), least=0.9)),
-        Verdict("a copy", "0.7× at 256 to 1,024 classes", bounded("least", shares(256, 1024), least=0.7)),
-        Verdict("the same maths, compiled", "3×, or 0.9× a copy", bounded("least share", either, least=1)),
         Verdict(
-            "F.cross_entropy", "2× from 1,000 classes", bounded("least", ratios(many, CROSS_ENTROPY), least=2)
+            "a copy",
+            "within 1.15× its time, from 128 million logits",
+            bounded("most", inverse(ratios(large, COPY)), most=1.15),
         ),
-        Verdict("Liger", "within 1.05× its time", bounded("most", inverse(ratios(large, LIGER)), most=1.05)),
         Verdict(
-            "F.cross_entropy under graph replay",
-            "within 1.2× its time, at the shapes of CIFAR and Clothing1M",
-            bounded("most", inverse(ratios(paper, CROSS_ENTROPY)), most=1.2),
+            "compiled cross-entropy",
+            "1.35×, from 128 million logits",
+            at_least(1.35, large, COMPILED_CROSS_ENTROPY),
         ),
-        against_unfused(eager),
+        Verdict("Liger", "1.5× at 8,192 × 128,256", at_least(1.5, only(LIGER_CASE), LIGER)),
+        Verdict("eager cross-entropy", "1× at everyday sizes", at_least(1, only(*EVERYDAY), CROSS_ENTROPY)),
+        Verdict("eager cross-entropy", "1× with smoothing or mixup", at_least(1, mixed, CROSS_ENTROPY)),
+        Verdict(
+            "eager cross-entropy", "1.5× with a column mask", at_least(1.5, only(COLUMN_CASE), CROSS_ENTROPY)
+        ),
+        against_unfused(eager, (*HEAD_PEERS, LIGER, CUT)),
     ]
-
-
-def bandwidth_table(rows):
-    def cells(row):
-        rates = [
-            moves * row.case.logit_bytes / row.figures[name] / 1e9 for moves, name in [(3, OURS), (2, COPY)]
-        ]
-        return [*describe(row.case), *(f"{rate:,.0f}" for rate in rates), f"{share_of_copy(row):.0%}"]
-
-    header = [*CASE_COLUMNS, "ours, GB/s", "copy, GB/s", "share"]
-    return table(header, [cells(row) for row in rows if row.case.op == "loss" and row.case.logits >= LARGE])
 
 
 def markdown(folder):
@@ -96,16 +74,19 @@ def markdown(folder):
     stages = [[s["name"], s["outcome"], f"{s['seconds']:.0f}"] for s in record.read(folder, "stage")]
     skipped = [f"- {facts['case']}: {facts['reason']}" for facts in record.read(folder, "skipped")]
     eager, replayed, memory = rows(folder, "speed"), rows(folder, "speed", True), rows(folder, "memory")
-    verdicts = judge(eager, replayed) if "capability" in machine else judge([], [])  # A rehearsal meets none.
+    verdicts = judge(eager if "capability" in machine else [])  # A rehearsal meets none.
     losses, heads = by_kind(eager)
     parts = [
-        "# Results on a card",
+        "# Results on a GPU",
         ", ".join(f"{key}: {value}" for key, value in machine.items()),
         table(["stage", "outcome", "seconds"], stages),
-        *["## Speed", LEGEND, speed_table(losses, PEERS)],
-        *["## Under graph replay", speed_table(replayed, [*PEERS[:6], DENSE])],
-        *["## The fused head", speed_table(heads, HEAD_PEERS)],
-        *["## Bandwidth", BANDWIDTH_LEGEND, bandwidth_table(eager)],
+        *["## Speed", LEGEND, speed_table([row for row in losses if row.case not in HELD_OUT], COLUMNS)],
+        *[
+            "## Shapes that nothing was tuned on",
+            speed_table([row for row in losses if row.case in HELD_OUT], COLUMNS),
+        ],
+        *["## Under graph replay", speed_table(replayed, [*CROSS_ENTROPIES, TRITON])],
+        *["## The fused head", speed_table(heads, [*HEAD_COLUMNS, LIGER, CUT])],
         *(["## Peak memory of a head, MiB", head_memory_table(memory)] if memory else []),
         *(["## Not timed", "\n".join(skipped)] if skipped else []),
         *["## Targets", "\n".join(map(verdict_line, verdicts))],

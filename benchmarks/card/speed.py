@@ -1,4 +1,4 @@
-"""Times each GPU back end beside every peer."""
+"""Times `MaskingLoss` and the ops beside every peer."""
 
 import traceback
 from dataclasses import asdict
@@ -6,55 +6,60 @@ from functools import partial
 
 import torch
 import torch._inductor.config
-import torch.nn.functional as F
 
 import masking_fast as mf
-from benchmarks import contestants
+from benchmarks import contestants, ours
 from benchmarks.card import cases, record
 from benchmarks.card.device import available_backends, compile_ahead, peak_bytes, seconds, workers
 from benchmarks.inputs import SMOOTHING, Inputs
-from masking_fast import backends
 
-# The peers are compiled ahead on a busy card. Their tiles must be picked again, once it is quiet.
+# The peers are compiled ahead on a busy GPU. Their tiles must be picked again, once it is quiet.
 torch._inductor.config.autotune_local_cache = False
 
 
 def build(name, case, inputs):
-    logits, target = inputs.logits, inputs.target
-    if name in backends.GPU_NAMES:
-        return mf.backend(name)(contestants.build(cases.OURS, case, inputs))
-    if name == cases.COPY:
-        return partial(torch.empty_like(logits).copy_, logits.detach())
-    if name == cases.COMPILED_CROSS_ENTROPY and not case.width:
-        compiled = torch.compile(lambda *pair: F.cross_entropy(*pair), fullgraph=True, dynamic=False)
-        return contestants.training_step(compiled, logits, target)
+    """The other libraries' contestants are here, and the rest in contestants.py."""
+    logits, target, step = inputs.logits, inputs.target, contestants.training_step
     if name == cases.LIGER and case.width:
-        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as fused
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        return contestants.training_step(fused, logits, inputs.head[0], target, inputs.head[1])
+        weight, bias = inputs.head
+        return step(liger_fused_linear_cross_entropy, logits, weight, target, bias)
     if name == cases.LIGER:
         from liger_kernel.transformers.functional import liger_cross_entropy
 
         loss = partial(liger_cross_entropy, label_smoothing=SMOOTHING if case.op == "smoothing" else 0.0)
-        return contestants.training_step(
-            loss, logits.detach().clone().requires_grad_(), target
-        )  # overwritten
+        return overwriting_step(loss, logits.detach().clone().requires_grad_(), target)
+    if name == cases.QUACK:
+        from quack.cross_entropy import cross_entropy
+
+        return step(cross_entropy, logits, target)
+    if name == cases.CUT:  # It takes no bias, and by default leaves out small gradients, as we do not.
+        from cut_cross_entropy import linear_cross_entropy
+
+        reduction = "none" if case.op == "head-none" else "mean"
+        return step(partial(linear_cross_entropy, reduction=reduction), logits, inputs.head[0], target)
     return contestants.build(name, case, inputs)
+
+
+def overwriting_step(loss, logits, target):
+    """For a loss whose gradient is its input's memory, which `backward()` would copy into a leaf."""
+    return lambda: torch.autograd.grad(loss(logits, target), logits)
 
 
 def prepare(case, device):
     inputs, compiles = Inputs.of(case, device), device.type == "cuda" or case == cases.REHEARSAL[0]
     names = cases.contestants(case, available_backends(), compiles=compiles)
-    return contestants.checked_steps(case, inputs, names, build), inputs.sizes()
+    steps = contestants.checked_steps(case, inputs, [name for name in names if name != cases.TRITON], build)
+    if cases.TRITON in names:
+        steps[cases.TRITON] = mf.backend("triton")(steps[cases.MODULE])
+        steps[cases.TRITON]()
+    return steps, inputs.sizes()
 
 
 def _warm(case, device):
-    inputs = Inputs.of(case, device)
-    torch.compiler.reset()
-    for name in cases.contestants(case, available_backends()):
-        if name not in (cases.COPY, cases.EAGER, cases.CROSS_ENTROPY, cases.DENSE):
-            build(name, case, inputs)()
-    del inputs
+    ours.AGE = 1
+    prepare(case, device)
     torch.cuda.empty_cache()
 
 
@@ -63,29 +68,29 @@ def suite(device):
 
 
 def warm(folder, device):
-    compile_ahead(partial(_warm, device=device), suite(device), workers(device, 8 * 2**30))
+    compile_ahead(partial(_warm, device=device), suite(device), workers(device, 20 * 2**30))
 
 
 def time_case(case, folder, device):
     steps, sizes = prepare(case, device)
     if case.width:
-        peaks = {name: peak_bytes(steps[name], device) for name in (cases.OURS, cases.CROSS_ENTROPY)}
+        peaks = {name: peak_bytes(steps[name], device) for name in (cases.MODULE, cases.CROSS_ENTROPY)}
         record.append(folder, "memory", case=asdict(case), figures=peaks, **sizes)
     for replay in [False, True] if case.logits <= cases.SMALL else [False]:
         if replay:
-            steps.pop(cases.LIGER, None)  # It waits for the card, which no graph can.
-        figures = seconds(steps, device, replay=replay)
+            steps.pop(cases.LIGER, None)  # It waits for the GPU, which no graph can.
+        figures = seconds(steps, device, replay=replay, uneven=(cases.MODULE, cases.TRITON))
         record.append(folder, "speed", case=asdict(case), replay=replay, figures=figures, **sizes)
 
 
 def run(folder, device):
     """One case that fails costs the others nothing. Returns whether any did."""
-    failed = False
+    failed, ours.AGE = False, ours.AGE if device.type == "cuda" else 1
     for case in suite(device):
         try:
             time_case(case, folder, device)
         except torch.OutOfMemoryError:
-            record.append(folder, "skipped", case=case.name, reason="too large for this card")
+            record.append(folder, "skipped", case=case.name, reason="too large for this GPU")
         except Exception as error:
             traceback.print_exc()
             record.append(folder, "skipped", case=case.name, reason=f"FAILED: {error!r:.200}")

@@ -20,15 +20,15 @@ LOGITS, MOST_ROWS = 2**28, 2**23  # enough to outgrow any cache, and to hide the
 # The longest row of each entry, and the length that it is tuned on. The benchmarks use none of these.
 LENGTHS = {16: 12, 32: 27, 64: 56, 128: 90, 256: 232, 512: 450, 1024: 904, 2048: 1800, 4096: 3600}
 LENGTHS |= {8192: 6001, 16_384: 13_000, MAX_CELLS: 100_003}
-DEPTHS = {"cuda": (1, 2, 4, 8, 16), "triton": (4, 8)}
-MOST_VECTORS = 2048  # of a block
+DEPTHS = {"cuda": (1, 2, 4, 8, 16), "triton": (2, 4, 8)}
+MOST_VECTORS = {"cuda": 2048, "triton": 4096}  # of a block
 HANDICAPS = {"triton": 1.05, "cuda": 1.0}  # Triton's launches cost the host more
 TIE = 1.012
 
 
 def candidates(name, longest, itemsize):
     """The tiles that just hold such a row, or if none can, the largest."""
-    vectors = longest * itemsize // 16
+    vectors, most = longest * itemsize // 16, MOST_VECTORS[name]
     for threads, depth in product((128, 256, 512), DEPTHS[name]):
         lanes = min(max(vectors // depth, 1), threads)
         holds = (
@@ -36,7 +36,7 @@ def candidates(name, longest, itemsize):
             and (depth >= 4 or vectors <= 16)
             and (threads <= 256 or lanes == threads)
         )
-        if threads * depth <= MOST_VECTORS and (holds or (vectors > lanes * depth >= MOST_VECTORS // 2)):
+        if threads * depth <= most and (holds or (vectors > lanes * depth >= most // 2)):
             yield Tile(lanes, threads // lanes, depth)
 
 
