@@ -1,14 +1,18 @@
 """The audit itself."""
 
 import math
-from dataclasses import dataclass, replace
+import numbers
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from masking_fast._base.errors import InputError, require_known
+from masking_fast.audit import sampling, share
 from masking_fast.audit.advice import Advice
+from masking_fast.audit.calibration import Calibration, calibrate, shifted_to
 from masking_fast.audit.flips import Counts, Voters
 from masking_fast.audit.shortlist import Shortlist, shortlist
 from masking_fast.audit.undo import emission, undo
@@ -26,6 +30,8 @@ class Findings:
 
     `score` is the chance that the given label is wrong, and `suggested` the likeliest other class.
     Labels of several axes count as flattened. Padding has a score of 0, and -100 for both classes.
+    `checked` is the true class where it is known, and -100 elsewhere. Such a row's score is 0 or 1.
+    `sample` has the checked rows that were taken for a random sample, and `counts` the rate of every flip.
     """
 
     transition: Transition
@@ -33,12 +39,29 @@ class Findings:
     given: Tensor
     suggested: Tensor
     score: Tensor
+    wrong_share: share.WrongShare
+    checked: Tensor
+    sample: Tensor
+    counts: Counts
+    _own_score: Tensor = field(repr=False)  # before any check, and without the padding
 
     @property
     def suspects(self) -> Tensor:
         """Every sample's row, likeliest error first. Padding is left out."""
         rows = self.score.argsort(descending=True, stable=True)
         return rows[self.given[rows] != PADDING]
+
+    def to_check(self, n: int = share.ROWS_TO_CHECK) -> Tensor:
+        """The `n` unchecked rows that are most worth a person's time, or all of them if they are fewer.
+
+        They are a random sample that favours doubtful and rare labels, so they both measure the share of
+        wrong labels and teach a model. Check them from the first on, and record the right labels too.
+        """
+        if not isinstance(n, numbers.Integral) or n < 0:
+            raise InputError(f"n must be a whole number from 0, got {n!r}")
+        (rows,) = (self.given != PADDING).nonzero().T
+        rows = rows[sampling.priority(sampling.worth_of(self._own_score, self.given[rows])).argsort()]
+        return rows[self.checked[rows] == PADDING][:n]
 
 
 def audit_labels(
@@ -48,6 +71,7 @@ def audit_labels(
     *,
     trained_with: str = CROSS_ENTROPY,
     classes: Classes | None = None,
+    checked: Any = None,
 ) -> Findings:
     """Finds how labels flip, which flips a mask should allow, and which labels are wrong.
 
@@ -59,6 +83,8 @@ def audit_labels(
         mask: the flips that are held possible. With none, the advice proposes one.
         trained_with: `"masking"` if the model predicts the true class, and not the given label.
         classes: their names, unless the mask has them.
+        checked: like `labels`, the true class where someone has verified it, and `None`, NaN or -100
+            elsewhere. The model must not have trained on a row's checked class before scoring that row.
     """
     require_known("trained_with", trained_with, (CROSS_ENTROPY, MASKING))
     if not hasattr(outputs, "shape") or hasattr(outputs, "to_numpy"):
@@ -74,16 +100,41 @@ def audit_labels(
             raise InputError(f"the outputs have {width:,} classes, and {name} {other.num_classes:,}")
     if len(outputs.shape) > 2:
         labels = labels.ravel()
+    names, count = blank.classes or (mask and mask.classes), math.prod(outputs.shape) // width
     if labels.dtype.kind in "OU" and labels.ndim == 1:
-        labels = _numbered(labels.tolist(), blank.classes or (mask or blank).classes)
-    given = class_numbers("labels", labels, math.prod(outputs.shape) // width, width, padded=True)
+        labels = _numbered(labels.tolist(), names)
+    given = class_numbers("labels", labels, count, width, padded=True)
     if not (kept := given != PADDING).any():
         raise InputError("every label is padding")
-    found = examine(
-        shortlist(outputs, given, axis), blank, mask and mask | blank, trained_with == CROSS_ENTROPY
+    true = None if checked is None else checked_numbers(checked, count, width, names)[kept]
+    listed = shortlist(outputs, given, axis)
+    found = examine(listed, blank, mask and mask | blank, trained_with == CROSS_ENTROPY, checked=true)
+    return replace(
+        found,
+        given=given,
+        suggested=given.masked_scatter(kept, found.suggested),
+        score=found.score.new_zeros(count).masked_scatter(kept, found.score),
+        checked=given.masked_scatter(kept, found.checked),
+        sample=kept.nonzero()[found.sample, 0],
     )
-    score = found.score.new_zeros(len(given)).masked_scatter(kept, found.score)
-    return replace(found, given=given, suggested=given.masked_scatter(kept, found.suggested), score=score)
+
+
+def checked_numbers(checked: Any, count: int, classes: int, names: list[str] | None) -> Tensor:
+    """Class numbers, with -100 for None, NaN, pandas' NA, a blank and a masked item."""
+    if np.ma.isMaskedArray(checked):
+        checked = checked.tolist()
+    # As objects, since NumPy would turn a NaN among names into text.
+    array = as_array("checked", np.array(checked, object) if isinstance(checked, list | tuple) else checked)
+    if array.dtype.kind in "OU":
+        filled = [PADDING if _is_blank(label) else label for label in array.ravel().tolist()]
+        array = as_array("checked", _numbered(filled, names))
+    if array.dtype.kind == "f":
+        array = np.where(np.isnan(array), PADDING, array)
+    return class_numbers("checked", array.ravel(), count, classes, padded=True)
+
+
+def _is_blank(label: Any) -> bool:
+    return not label if isinstance(label, str) else str(label) in ("None", "nan", "<NA>")
 
 
 def class_axis(outputs: tuple[int, ...], labels: tuple[int, ...]) -> int:
@@ -113,26 +164,56 @@ def _numbered(labels: list[Any], names: list[str] | None) -> list[Any]:
 
 
 def examine(
-    outputs: Shortlist, identity: Mask, mask: Mask | None, of_labels: bool, known: Transition | None = None
+    outputs: Shortlist,
+    identity: Mask,
+    mask: Mask | None,
+    of_labels: bool,
+    *,
+    checked: Tensor | None = None,
+    seen: bool = False,
 ) -> Findings:
-    """`of_labels`: the model predicts the given label. If it does not, its transition may be `known`."""
-    count, given, beliefs = identity.num_classes, outputs.classes[0], outputs
+    """`of_labels`: the model predicts the given label. `seen`: it has trained on the checked rows."""
+    count, given, beliefs = identity.num_classes, outputs.classes[0].clone(), outputs
     for _ in range(ROUNDS if of_labels else 1):
         voters = Voters.of(beliefs, count)
         counts = Counts.of_votes(voters.true, given[voters.sample], voters.votes, count)
         evidence = counts.topped_up(voters, outputs) if of_labels else counts
-        transition = known or evidence.transition(mask, identity.classes or count)
+        transition = evidence.transition(mask, identity.classes or count)
         if of_labels:
             beliefs = undo(outputs, transition)
-    advice = Advice.of(counts, mask or identity, by_a_model=True)
-    return Findings(transition, advice, given.clone(), *_suspicions(beliefs, transition))
+    suggested, own_score, of_suggested = _suspicions(beliefs, transition)
+
+    checked = torch.full_like(given, PADDING) if checked is None else checked
+    is_checked, score, rows = checked != PADDING, own_score, given[:0]
+    is_wrong = is_checked & (checked != given)
+    wrong_share = share.from_outputs(score, of_suggested, is_checked, is_wrong)
+    if (sample := sampling.find_sample(is_checked, is_wrong, score, given, seen)) is not None:
+        answered = is_checked[sample.rows]
+        rows = sample.rows[answered]
+        if seen:  # The scores of the checked rows give their answers away.
+            flat = is_wrong[rows].double().mean()
+            predicted = Calibration(flat.expand(len(given)), flat.expand(len(rows)))
+        else:
+            predicted = calibrate(score, given, suggested, rows, is_wrong[rows])
+        wrong_share = share.from_sample(sample, predicted, is_checked, is_wrong)
+        score = shifted_to(score if seen else predicted.score, is_checked, is_wrong, wrong_share.estimate)
+        counts = Counts.of_checked(
+            given, suggested, score, rows, checked[rows], sample.chance[answered], count
+        )
+        transition = counts.transition(mask, identity.classes or count)
+    advice = Advice.of(counts, mask or identity, by_a_model=sample is None)
+    suggested, score = checked.where(is_wrong, suggested), is_wrong.double().where(is_checked, score)
+    return Findings(
+        transition, advice, given, suggested, score, wrong_share, checked, rows, counts, own_score
+    )
 
 
-def _suspicions(beliefs: Shortlist, transition: Transition) -> tuple[Tensor, Tensor]:
-    """By Bayes' rule: each sample's likeliest other class, and the chance that its label is wrong."""
+def _suspicions(beliefs: Shortlist, transition: Transition) -> tuple[Tensor, Tensor, Tensor]:
+    """By Bayes' rule: each sample's likeliest other class, the chance that its label is wrong, and the
+    chance that this class is right."""
     classes, chances = beliefs
     joint = chances.double() * emission(transition)(classes, classes[:1]).clamp(min=1e-30)
     unlisted = (1 - chances.sum(0)).clamp(min=0) * transition.leak / transition.support.num_classes
-    wrong = joint[1:].sum(0) + unlisted
-    suggested = classes[1:].gather(0, joint[1:].argmax(0, keepdim=True))[0]
-    return suggested, torch.sigmoid(wrong.log() - joint[0].log())
+    wrong, (best, place) = joint[1:].sum(0) + unlisted, joint[1:].max(0, keepdim=True)
+    score = torch.sigmoid(wrong.log() - joint[0].log())
+    return classes[1:].gather(0, place)[0], score, score * best[0] / wrong

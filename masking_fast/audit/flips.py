@@ -17,6 +17,7 @@ CERTAIN = 0.9  # All above it rank first.
 PSEUDO_SAMPLES, ENOUGH_SAMPLES = 3, 60
 LEAST_SAMPLES = 2.5  # A flip seen less often would be little but its own sample's excuse.
 MOST_LEAK = 0.9
+MODEL_ROWS = 10
 
 
 class Voters(NamedTuple):
@@ -62,6 +63,29 @@ class Counts(NamedTuple):
         total, squares = (true.bincount(weights, classes) for weights in (votes, votes**2))
         rate = cell.bincount(votes) / total[keys // classes]
         return cls(keys // classes, keys % classes, rate, (total**2 / squares).nan_to_num(0))
+
+    @classmethod
+    def of_checked(
+        cls,
+        given: Tensor,
+        suggested: Tensor,
+        score: Tensor,
+        rows: Tensor,
+        true: Tensor,
+        chance: Tensor,
+        classes: int,
+    ) -> "Counts":
+        """Each label's rows are shared out among the true classes as its rows in a sample are, which were
+        drawn with these chances. The scores of all its rows count as much as `MODEL_ROWS` sampled ones."""
+        size, labels = given.bincount(minlength=classes), given[rows]
+        sampled = labels.bincount(minlength=classes).double()
+        to_model = (MODEL_ROWS * (1 - sampled / size)).nan_to_num(0)
+        each = size / (sampled + to_model)
+        weight = (each * sampled / labels.bincount(1 / chance, classes))[labels] / chance
+        model = (each * to_model / size)[given]
+        votes = torch.cat([weight, model * (1 - score), model * score])
+        true, labels = torch.cat([true, given, suggested]), torch.cat([labels, given, given])
+        return cls.of_votes(true[votes > 0], labels[votes > 0], votes[votes > 0], classes)
 
     def topped_up(self, voters: Voters, outputs: Shortlist) -> "Counts":
         """Where a class has few labels to count, those that the model expects of its voters are added."""

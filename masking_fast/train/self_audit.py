@@ -32,7 +32,6 @@ def audit_run(classifier: Classifier, images: Pipeline, method: Method, transiti
         shortlist_of(classifier, images, method.split().labels),
         Mask.identity(classifier.card.classes),
     )
-    trusted = method.default_estimate is None and not method.predicts_labels
     mask = method.task.mask or method.learned_mask()
-    found = examine(listed, identity, mask, method.predicts_labels, transition if trusted else None)
+    found = examine(listed, identity, mask, method.predicts_labels, seen=True)
     return replace(found, advice=replace(found.advice, drop=torch.zeros_like(found.advice.drop)))

@@ -1,0 +1,76 @@
+"""How often the interval holds the true share of wrong labels, on real noisy labels.
+
+python -m benchmarks.audit.share TABLES FEATURES
+"""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import typer
+
+import masking_fast as mf
+from benchmarks.noise.data import real
+from benchmarks.noise.training import LEARNERS, of_logits
+from benchmarks.table import print_head, print_row
+
+SETS = "worst", "cifar100n_25", "noisyag", "trec", "hausa"
+MOST_ROWS = 12_000
+
+
+def out_of_sample(data, folds, seed):
+    learner = LEARNERS["features"]
+    fold = torch.randperm(len(data.given), generator=torch.Generator().manual_seed(seed)) % folds
+    logits = torch.empty(len(fold), data.classes)
+    for judged in range(folds):
+        seen = data.select(fold != judged)
+        model = learner.train(learner.build(data, seed), seen, of_logits(F.cross_entropy), seed)
+        logits[fold == judged] = model(data.inputs[fold == judged]).detach()
+    return logits
+
+
+def picks(own, other, wrong, n):
+    """The ways to pick `n` rows. `other` is the audit of another model. The rows are in random order."""
+    anyone = torch.randperm(len(wrong))
+    return {
+        "at random": anyone[:n],
+        "`to_check`": own.to_check(n),
+        "another model's `to_check`": other.to_check(n),
+        "top suspects": own.suspects[:n],
+        "another model's top suspects": other.suspects[:n],
+        "half at random, half top suspects": torch.cat([anyone[: n // 2], own.suspects[: n // 2]]),
+        "corrections alone": anyone[wrong[anyone]][:n],
+    }
+
+
+def measure(logits, other_logits, given, true, n, draws):
+    """For each way to pick: the share of draws whose interval holds the truth, and its mean width."""
+    torch.manual_seed(0)
+    found = {}
+    for _ in range(draws):
+        rows = torch.randperm(len(given))[:MOST_ROWS]
+        outputs, labels, truth = logits[rows], given[rows], true[rows]
+        own, other = (mf.audit_labels(x, labels) for x in (outputs, other_logits[rows]))
+        share = float((labels != truth).double().mean())
+        for way, picked in picks(own, other, labels != truth, n).items():
+            checked = torch.full_like(labels, -100).index_put((picked,), truth[picked])
+            interval = mf.audit_labels(outputs, labels, checked=checked).wrong_share
+            found.setdefault(way, []).append(
+                (interval.low <= share <= interval.high, interval.high - interval.low)
+            )
+    return {way: torch.tensor(results).mean(0).tolist() for way, results in found.items()}
+
+
+def main(tables: Path, features: Path, rows: int = 200, draws: int = 300):
+    columns = []
+    for name in SETS:
+        data = real(name, tables, features)
+        logits = out_of_sample(data, 3, 0), out_of_sample(data, 2, 1)
+        columns.append(measure(*logits, data.given, data.true, rows, draws))
+    print_head(f"{rows} rows picked", *SETS)
+    for way in columns[0]:
+        print_row(way, *(f"{held:.1%}, {100 * width:.1f}" for held, width in (c[way] for c in columns)))
+
+
+if __name__ == "__main__":
+    typer.run(main)
