@@ -80,9 +80,7 @@ class Case:
             **dict.fromkeys(CROSS_ENTROPIES, loss and affordable),
             EAGER: affordable,
             COMPILED: affordable and self.logits >= COMPILED_FROM,
-            DENSE: self.op == "loss"
-            and self.mask == "tridiagonal"
-            and self.logits * self.classes <= DENSE_UP_TO,
+            DENSE: self == Case(self.batch, self.classes) and self.logits * self.classes <= DENSE_UP_TO,
         }
         return [name for name, included in takes_part.items() if included]
 
