@@ -26,7 +26,7 @@ CROSS_ENTROPIES = (CROSS_ENTROPY, COMPILED_CROSS_ENTROPY)
 HEAD_PEERS = (*CROSS_ENTROPIES, CHUNKED, CHUNKED_COMPACT)
 
 # The ops that cross-entropy has too. Their θ is a constant, and they have no structure term. "sliced" logits
-# are a view of wider rows, and "pixels" are [B, C, 64, 64]. A "mixup" row has two labels, and a "soft" row all.
+# are a view of wider rows, and "pixels" are [B, C, 64, 64]. A "mixup" row has two labels.
 LOSSES = ("loss", "smoothing", "mixup", "soft", "sliced", "pixels")
 # "theta" is the loss with the structure term and the gradient of θ, and "per-sample" has a θ for each row.
 OTHER_OPS = ["theta", "per-sample", "product", "structure", "sigmoid"]
