@@ -21,11 +21,12 @@ struct Factors {
   int64_t right_step, depth;
 };
 
-// Calls done(i, j, sums) for up to kTileRows rows from `top`, and `vectors` vectors from column `j`.
+// Calls done(i, j, sums, lanes) for up to kTileRows rows from `top`, and `columns` columns from `j`.
 template <int kVectors = kTileVectors, class Done>
-MF_INLINE void multiply_tile(const Factors& f, int64_t top, int rows, int64_t j, int vectors, Done done) {
+MF_INLINE void multiply_tile(const Factors& f, int64_t top, int rows, int64_t j, int columns, Done done) {
   if constexpr (kVectors > 1)
-    if (vectors < kVectors) return multiply_tile<kVectors - 1>(f, top, rows, j, vectors, done);
+    if (columns <= (kVectors - 1) * kLanes)
+      return multiply_tile<kVectors - 1>(f, top, rows, j, columns, done);
   const float *left[kTileRows], *right = f.right + j;
   Vec sums[kTileRows][kVectors];
 #pragma GCC unroll 6
@@ -34,33 +35,37 @@ MF_INLINE void multiply_tile(const Factors& f, int64_t top, int rows, int64_t j,
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) sums[i][v] = 0.f;
   }
+#pragma GCC unroll 2
   for (int64_t k = 0; k < f.depth; ++k, right += f.right_step) {
     Vec across[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) across[v] = load(right + v * kLanes);
-#pragma GCC unroll 6
-    for (int i = 0; i < kTileRows; ++i) {
+    unrolled<kVectors>([&](int v) MF_LAMBDA { across[v] = load(right + v * kLanes); });
+    unrolled<kTileRows>([&](int i) MF_LAMBDA {
       Vec down = left[i][k * f.depth_step];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[i][v] += down * across[v];
-    }
+      unrolled<kVectors>([&](int v) MF_LAMBDA { sums[i][v] += down * across[v]; });
+    });
   }
-#pragma GCC unroll 6
-  for (int i = 0; i < kTileRows; ++i)
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v)
-      if (i < rows) done(top + i, j + v * kLanes, sums[i][v]);
+  auto each_sum = [&](auto body) MF_LAMBDA {
+    unrolled<kTileRows>([&](int i) MF_LAMBDA {
+      unrolled<kVectors>([&](int v) MF_LAMBDA { body(i, v * kLanes, sums[i][v]); });
+    });
+  };
+  if (rows == kTileRows && columns == kVectors * kLanes)
+    return each_sum([&](int i, int at, Vec sum) MF_LAMBDA { done(top + i, j + at, sum, Whole{}); });
+  alignas(64) float edge[kTileRows][kVectors * kLanes];
+  each_sum([&](int i, int at, Vec sum) MF_LAMBDA { store(edge[i] + at, sum); });
+  for (int i = 0; i < rows; ++i)
+    each_vector(columns, [&](int64_t at, auto n) MF_LAMBDA { done(top + i, j + at, load(edge[i] + at), n); });
 }
 
 // The whole product, `rows` by `columns`. Before each tile it calls ahead(top, rows), to prefetch.
 template <class Ahead, class Done>
 MF_INLINE void multiply(const Factors& factors, int64_t rows, int64_t columns, Ahead ahead, Done done) {
   for (int64_t j = 0; j < columns; j += kTileColumns) {
-    int vectors = int(std::min<int64_t>(kTileVectors, (columns - j + kLanes - 1) / kLanes));
+    int width = int(std::min<int64_t>(kTileColumns, columns - j));
     for (int64_t top = 0; top < rows; top += kTileRows) {
       int count = int(std::min<int64_t>(kTileRows, rows - top));
       if (j == 0) ahead(top, count);
-      multiply_tile(factors, top, count, j, vectors, done);
+      multiply_tile(factors, top, count, j, width, done);
     }
   }
 }
@@ -70,8 +75,6 @@ MF_INLINE void prefetch(const float* corner, int64_t stride, int64_t rows, int64
   for (int64_t i = 0; i < rows; ++i)
     for (int64_t j = 0; j < columns; j += kFloatsPerLine) __builtin_prefetch(corner + i * stride + j, 0, 2);
 }
-
-MF_INLINE int lanes_left(int64_t at, int64_t end) { return int(std::min<int64_t>(kLanes, end - at)); }
 
 // Rows of whole, aligned vectors, which start as zeros.
 class Packed {
@@ -98,11 +101,14 @@ inline void pack_transposed(const Linear& head, int64_t first, int64_t count, Pa
   for (int64_t c = 0; c < count; c += kLanes)
     for (int64_t d = 0; d < head.width; d += kLanes) {
       Vec square[kLanes];
-      int depth = lanes_left(d, head.width);
-      for (int i = 0; i < kLanes; ++i)
+      int depth = int(std::min<int64_t>(kLanes, head.width - d));
+      unrolled<kLanes>([&](int i) MF_LAMBDA {
         square[i] = load(head.weight + (first + std::min(c + i, count - 1)) * head.width + d, depth);
+      });
       transpose(square);
-      for (int i = 0; i < depth; ++i) store(panel[d + i] + c, square[i]);
+      unrolled<kLanes>([&](int i) MF_LAMBDA {
+        if (i < depth) store(panel[d + i] + c, square[i]);
+      });
     }
 }
 
@@ -123,9 +129,8 @@ inline void head_logits(int threads, const Linear& given, float* out) {
           {head.features, head.width, 1, panel[0], kTileColumns, head.width}, head.rows, count,
           [=](int64_t top, int rows)
               MF_LAMBDA { prefetch(corner + top * head.classes + count, head.classes, rows, next); },
-          [=](int64_t i, int64_t j, Vec sums) MF_LAMBDA {
-            store(corner + i * head.classes + j, sums + load(offsets + j), lanes_left(j, count));
-          });
+          [=](int64_t i, int64_t j, Vec sums, auto n)
+              MF_LAMBDA { store(corner + i * head.classes + j, sums + load(offsets + j), n); });
     }
   });
 }
@@ -177,8 +182,7 @@ class PullBack {
     int64_t width = head_.width;
     float* corner = out_.weight + first * width;
     multiply({square_[0], 1, kSide, features_[top], features_.pitch, rows}, count, width, ahead,
-             [=](int64_t i, int64_t j, Vec sums) MF_LAMBDA {
-               int n = lanes_left(j, width);
+             [=](int64_t i, int64_t j, Vec sums, auto n) MF_LAMBDA {
                store(corner + i * width + j, adds ? sums + load(corner + i * width + j, n) : sums, n);
              });
   }
@@ -188,7 +192,7 @@ class PullBack {
     float* corner = in_features_[top];
     int64_t pitch = in_features_.pitch;
     multiply({square_[0], kSide, 1, weight_[0], pitch, count}, rows, head_.width, ahead,
-             [=](int64_t i, int64_t j, Vec sums)
+             [=](int64_t i, int64_t j, Vec sums, auto)
                  MF_LAMBDA { store(corner + i * pitch + j, sums + load(corner + i * pitch + j)); });
   }
 };

@@ -11,7 +11,17 @@ ROWS_PER_CELL = 8  # of the mean row of a support, since a loss pays O(nnz) for 
 # For the CPU and for a GPU: the logits that hide a chunk's overhead, and the rows that fill a product.
 LEAST_LOGITS, AMPLE_ROWS = (2**21, 2**26), (512, 4096)
 LEAST_FOLDED = 8192  # classes; shorter rows are quicker unfolded
+MOST_EMULATED = 2**20  # multiplications; with more, a head is fused for the sake of float32 products
 _IN_CACHE = 2**19
+_INSTRUCTIONS = {torch.bfloat16: "avx512_bf16", torch.float16: "avx512_fp16"}
+_EMULATED = [
+    dtype for dtype, name in _INSTRUCTIONS.items() if torch.cpu.get_capabilities().get(name) is False
+]
+
+
+def is_emulated(head_weight: Tensor) -> bool:
+    """Whether the CPU lacks products in its dtype. Torch's are then up to 40 times slower than in float32."""
+    return head_weight.is_cpu and head_weight.dtype in _EMULATED
 
 
 def least_rows(head_weight: Tensor) -> int:
@@ -38,7 +48,14 @@ class Products:
     def head_logits(
         self, features: Tensor, head_weight: Tensor, head_bias: Tensor | None, out: Tensor
     ) -> None:
-        if head_bias is None:
+        if is_emulated(head_weight):
+            features = features.float()
+            for piece in _in_cache(features, head_weight):
+                wide = features.new_empty(len(features), piece.stop - piece.start)
+                bias = None if head_bias is None else head_bias[piece].float()
+                self.head_logits(features, head_weight[piece].float(), bias, wide)
+                out[:, piece] = wide
+        elif head_bias is None:
             torch.mm(features, head_weight.T, out=out)
         else:
             torch.addmm(head_bias, features, head_weight.T, out=out)
@@ -51,6 +68,15 @@ class Products:
         If it `adds`, the last two are added to what is there.
         """
         in_features, in_weight, in_bias = out
+        if is_emulated(head_weight):
+            features = features.float()
+            for piece in _in_cache(features, head_weight):
+                wide, weight = grad_logits[:, piece].float(), head_weight[piece].float()
+                if in_features is not None:
+                    _add_product(in_features, wide, weight, first=not piece.start)
+                in_head = [None if total is None else total[piece] for total in (in_weight, in_bias)]
+                self.head_gradients(wide, features, weight, [None, *in_head], adds)
+            return
         if in_features is not None:
             in_features.copy_(grad_logits @ head_weight)
         if in_weight is not None:
@@ -95,6 +121,11 @@ def pull_back(
     in_features, *in_head = gradients
     out = [None if in_features is None else in_features[rows], *in_head]
     products.head_gradients(grad_logits, features[rows], head_weight, out, rows.start > 0)
+
+
+def _in_cache(features: Tensor, head_weight: Tensor) -> list[slice]:
+    """Runs of classes whose weights and logits stay in cache as float32."""
+    return split(len(head_weight), max(_IN_CACHE // max(*features.shape, 1), 256))
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:

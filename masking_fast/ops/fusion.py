@@ -34,5 +34,7 @@ def head_job(operands: Operands, loss: Elbo) -> Head:
 def run(operands: Operands, loss: Elbo, row_shape: Sequence[int], learner: Learner | None = None) -> Tensor:
     job = head_job(operands, loss)
     one_chunk = chunks.least_rows(job.head_weight) if dispatch.tiles(job) else most_rows(job)
+    if chunks.is_emulated(job.head_weight):
+        one_chunk = min(one_chunk, chunks.MOST_EMULATED // max(job.head_weight.numel(), 1))
     result = dispatch.run(job if len(job.features) > one_chunk else job.unfused(), learner)
     return result if job.options.reduction else result.reshape(row_shape)
