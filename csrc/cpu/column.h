@@ -65,7 +65,9 @@ struct LogColumn {
     read(logits, 0, offset + column.source[i] * step, 1, &z);
     return z - shift;
   }
-  float term(int64_t i) const { return shifted(i) + (column.log_s ? column.log_s[i] : logf(column.s[i])); }
+  float term(int64_t i) const {
+    return shifted(i) + (column.log_s ? column.log_s[i] : column.s[i] > 0 ? logf(column.s[i]) : -kInfinity);
+  }
 
   // Puts right one lane of what `in_linear_space` gave.
   __attribute__((noinline)) void redo(int lane, float row_sum, const Leak& leak, RowState<Vec>& rows,

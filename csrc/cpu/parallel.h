@@ -31,13 +31,13 @@ inline Range share(int64_t size, int part, int parts) {
   return {size * part / parts, size * (part + 1) / parts};
 }
 
-// Subnormal probabilities are slow to make, and slower in the matrix products that read the gradient.
+// Subnormal numbers are slow to make and to read, here and in the matrix products that take the gradient.
 class FlushSubnormals {
 #if defined(__SSE2__)
   unsigned saved_ = _mm_getcsr();
 
  public:
-  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
   ~FlushSubnormals() { _mm_setcsr(saved_); }
 #endif
 };
