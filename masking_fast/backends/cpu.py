@@ -31,7 +31,7 @@ _HUGE_PAGES_FROM = 2**20  # elements
 _THREADS_FROM = 2**12  # logits and cells; with fewer, a pass keeps the GIL too
 _CPU = torch.device("cpu")
 with lasting():
-    _SCALAR = torch.zeros((), dtype=torch.float32, device=_CPU)
+    _new_empty = torch.empty((), dtype=torch.float32, device=_CPU).new_empty  # It parses no keywords.
 
 _BUILDS = dict(_kernels.builds())
 _in_use = next(iter(_BUILDS))
@@ -94,21 +94,19 @@ class _Passes:
     """As `jobs.ElboPasses` describes. `Plan` in csrc/bindings.cpp has the order of the arguments."""
 
     def __init__(self, job: Elbo) -> None:
-        options, work = job.options, job.logits.numel() + job.theta.numel()
-        threads = torch.get_num_threads if work >= _THREADS_FROM else None
+        options, size = job.options, job.logits.numel()
+        threads = torch.get_num_threads if size + job.theta.numel() >= _THREADS_FROM else None
         self._forward, self._backward = _kernels.elbo_passes(packing.elbo(job), rule.SHARPNESS, threads)
-        self._job = job._replace(logits=None, target=None)  # type: ignore[arg-type]
+        self._constants = job.theta, job.leak, job.weight, options  # The plan has only their addresses.
         self._reduced, self._saved_size = bool(options.reduction), saved_size(job)
-        # Torch's quickest way to a fresh tensor is `empty_like`, so each has a template that holds no memory.
-        loss_shape = () if options.reduction else job.logits.shape[:1] + job.logits.shape[2:]
-        self._loss, self._saved = _SCALAR.expand(loss_shape), _SCALAR.expand(self._saved_size)
-        small = job.logits.numel() < _HUGE_PAGES_FROM and job.logits.is_contiguous()
+        self._loss_shape = () if options.reduction else job.target.shape[: job.logits.dim() - 1]
+        small = size < _HUGE_PAGES_FROM and job.logits.is_contiguous()
         self._empty_like = torch.empty_like if small else empty_like
 
     def forward(
         self, logits: Tensor, target: Tensor, guess: Tensor | None = None, buffer: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        loss, saved = torch.empty_like(self._loss), torch.empty_like(self._saved)
+        loss, saved = _new_empty(self._loss_shape), _new_empty(self._saved_size)
         if buffer is None and guess is not None:
             buffer = self._empty_like(logits)
         self._forward(logits, target, saved, guess, buffer, loss)
@@ -131,7 +129,8 @@ class _Passes:
             )
             return {"logits": grad_logits}  # type: ignore[dict-item]
         check_saved(saved, self._saved_size)
-        inputs = {"logits": logits, "target": target, "theta": self._job.theta, "leak": self._job.leak}
+        theta, leak, _, _ = self._constants
+        inputs: dict[str, Any] = {"logits": logits, "target": target, "theta": theta, "leak": leak}
         given = {} if grad_logits is None else {"logits": grad_logits}
         found = {name: given[name] if name in given else empty_like(inputs[name]) for name in wanted}
         grad_logits, *others = map(found.get, inputs)

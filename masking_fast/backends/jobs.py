@@ -73,7 +73,7 @@ class Elbo(NamedTuple):
 
     @property
     def pixels(self) -> int:
-        return math.prod(self.logits.shape[2:])
+        return 1 if self.logits.dim() == 2 else math.prod(self.logits.shape[2:])
 
     @property
     def voters(self) -> int:
@@ -83,8 +83,10 @@ class Elbo(NamedTuple):
     @property
     def most_voters(self) -> int:
         """A bound on `voters` that may be symbolic. `saved` has space for so many."""
+        if not self.options.votes:
+            return 0
         most = torch.sym_max(MOST_VOTERS, VOTERS_PER_CLASS * self.options.layout.classes)
-        return torch.sym_min(self.rows, most) if self.options.votes else 0
+        return torch.sym_min(self.rows, most)
 
     @property
     def voter_stride(self) -> int:

@@ -24,7 +24,7 @@ _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 def run(job: Job, learner: Learner | None = None) -> Tensor:
     """The backward pass gives a `learner` the job's votes."""
     if isinstance(job, Elbo) and (planned := as_step(job, learner)):
-        return step.apply(job.logits, job.target, planned)
+        return step.apply(job.logits, job.target, planned, job.theta, job.leak)
     obstacle, handle = _obstacle(job), None if learner is None else learner._handle
     backend = _backend(job, obstacle)
     if backend == "reference":
@@ -44,8 +44,14 @@ def as_step(job: Elbo, learner: Learner | None) -> step.Step | None:
     """
     if torch.compiler.is_compiling() or not torch_private.plain_autograd():
         return None
-    constants = job.target, job.theta, job.leak, job.weight
-    if _intercepted((job.logits, *constants)) or any(x is not None and x.requires_grad for x in constants):
+    # A step outlasts its backward pass, so it must not hold a theta for each sample.
+    if (
+        job.target.requires_grad
+        or job.theta.dim() == 2
+        or (job.weight is not None and job.weight.requires_grad)
+    ):
+        return None
+    if _intercepted((job.logits, job.target, job.theta, job.leak, job.weight)):
         return None
     backend = choose(job.logits, kernels_for(job))
     if backend == "reference" or KERNELS[backend].plain(job) is not job:

@@ -43,6 +43,24 @@ def test_a_second_backward_gives_the_same_gradient(call):
     assert_same_bits(torch.autograd.grad(value, inputs, grad_output_like(value)), kept)
 
 
+def test_a_leak_whose_memory_moves_before_the_backward_pass(backend, draw):
+    if backend.name == "reference":
+        pytest.skip("it keeps no addresses")
+
+    def moving(**problem):
+        leak = problem["leak"].clone()
+        loss = mf.masking_loss(**problem | {"leak": leak})
+        before, leak.data = leak.data, leak.data.clone()
+        before.fill_(0.9)
+        return loss
+
+    check(
+        moving,
+        draw(masks.ladder(20), 9, label_smoothing=0.1, leak=0.1, tensor_leak=True),
+        truth=mf.masking_loss,
+    )
+
+
 def test_second_derivatives(call):
     op, problem = call
 
