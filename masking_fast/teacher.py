@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+
+from masking_fast._base.torch_private import BatchNorm, uncompiled
 
 FADE = 20  # The average reaches back over about a twentieth of the training so far.
 
@@ -57,7 +58,7 @@ class Teacher(nn.Module):
             else:
                 average.copy_(weights[name])
         for name, own in self.model.named_modules():
-            if own.training != (mode := layers[name].training and isinstance(own, _BatchNorm)):
+            if own.training != (mode := layers[name].training and isinstance(own, BatchNorm)):
                 own.training = mode
             for key, buffer in () if mode else own.named_buffers(recurse=False):
                 buffer.copy_(layers[name].get_buffer(key))
@@ -148,5 +149,5 @@ def _refuse_shards(model: nn.Module) -> None:
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers of torch.compile and DistributedDataParallel."""
-    inner = model.module if isinstance(model, DistributedDataParallel) else getattr(model, "_orig_mod", None)
-    return model if inner is None else _unwrapped(inner)
+    inner = model.module if isinstance(model, DistributedDataParallel) else uncompiled(model)
+    return model if inner is model else _unwrapped(inner)

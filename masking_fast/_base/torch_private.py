@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
@@ -18,6 +18,8 @@ _dispatch_modes = _C._len_torch_dispatch_stack
 _jit_tracing = _C._is_tracing
 _top_hooks = _C._autograd._top_saved_tensors_default_hooks
 _has_storage = _C._has_storage
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # the base of every kind, and of those of other libraries
 
 
 def forward_mode_active() -> bool:
@@ -78,6 +80,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 def current_stream(device: int) -> int:
     """The handle of a GPU's current stream. The public call takes 3 µs, to make a `Stream`."""
     return _C._cuda_getCurrentRawStream(device)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` has wrapped, or else `model` itself."""
+    return getattr(model, "_orig_mod", model)
 
 
 def constant_when_compiled(function: Any) -> Any:

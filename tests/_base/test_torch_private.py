@@ -126,6 +126,19 @@ def test_constant_when_compiled_marks_a_function_as_the_public_call_does():
     assert vars(ours) == vars(torch.compiler.assume_constant_result(lambda: 0))
 
 
+def test_batch_norm_is_the_base_of_every_kind():
+    assert all(
+        issubclass(kind, torch_private.BatchNorm) for kind in (torch.nn.BatchNorm2d, torch.nn.SyncBatchNorm)
+    )
+    assert not issubclass(torch.nn.InstanceNorm2d, torch_private.BatchNorm)
+
+
+def test_uncompiled():
+    model = torch.nn.Linear(1, 1)
+    assert torch_private.uncompiled(torch.compile(model, backend="eager")) is model
+    assert torch_private.uncompiled(model) is model
+
+
 def test_no_other_file_names_one():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]|_orig_mod")
     files = Path(masking_fast.__file__).parent.rglob("*.py")
