@@ -14,7 +14,7 @@ from masking_fast.data import clothing1m
 from masking_fast.data.arrays import SUFFIXES
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.features import read_features
-from masking_fast.data.paths import locate
+from masking_fast.data.paths import is_absolute, locate
 from masking_fast.data.walk import entries, folder_classes, holds_images, read_class_folders, subfolders
 from masking_fast.io.classes import listed_classes, loose_key, number_labels, read_classes, unused_classes
 from masking_fast.io.lists import Columns, Rows, read_list
@@ -71,7 +71,7 @@ def read_folder(
         notes += unused_classes(
             class_file, classes, torch.cat([s.labels for s in splits.values()]), by_number
         )
-    if not lone_table and not os.path.isabs(splits["train"].names[0]):
+    if not lone_table and not is_absolute(splits["train"].names[0]):
         notes += _unused_folders(root, top, splits)
     if parts["train"][0].file.stem.lower() == "noisy_train" and clothing1m.are_numbered(classes):
         classes = clothing1m.CATEGORIES
@@ -147,8 +147,8 @@ def _split_by_column(parts: Parts, notes: list[str]) -> None:
 
 
 def _unused_folders(root: Path, top: Path, splits: dict[str, Split]) -> list[str]:
-    depth = len(top.relative_to(root).parts)
-    used = {"".join(name.split("/")[depth : depth + 1]) for split in splits.values() for name in split.names}
+    start = 0 if top == root else len(top.name) + 1
+    used = {name[start:].partition("/")[0] for split in splits.values() for name in split.names}
     unused = [path for path in subfolders(top).values() if path.name not in used and holds_images(path)]
     return (
         [f"the images in {', '.join(map(str, unused[:5]))} are in no split, and are not used"]
@@ -269,7 +269,7 @@ def _split(images: Rows, labelled: Rows, classes: list[str], root: Path, top: Pa
     """`images` says where each image is, and the same row of `labelled` gives its label."""
     names, labels = locate(images, root, top), number_labels(labelled, classes)
     prefix = os.path.join(root, "")
-    paths = [name if os.path.isabs(name) else prefix + name for name in names]
+    paths = [name if is_absolute(name) else prefix + name for name in names]
     if images.lines and not os.path.exists(paths[0]) and os.path.exists(paths[-1]):
         raise images.error(0, f"cannot read the image {paths[0]}: it is missing")
     split = Split(names, paths, labels, list_file=str(images.file), lines=images.lines)

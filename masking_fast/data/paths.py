@@ -29,7 +29,7 @@ def locate(rows: Rows, root: Path, top: Path) -> list[str]:
     bare = not all(path.lower().endswith(IMAGE_SUFFIXES) for path in probes)
 
     def name_of(path: str, prefix: str, dropped: str) -> str:
-        name = from_root(path, root) if os.path.isabs(path) else _tidy(prefix + path.removeprefix(dropped))
+        name = from_root(path, root) if is_absolute(path) else _tidy(prefix + path.removeprefix(dropped))
         return on_disk(name) if bare or not name.isascii() else name
 
     choice = max(choices, key=lambda choice: sum(os.path.isfile(root / name_of(p, *choice)) for p in probes))
@@ -56,6 +56,11 @@ class _Spellings:
         return {
             unicodedata.normalize("NFC", key): name for key, name in [*stems, *zip(names, names, strict=True)]
         }
+
+
+def is_absolute(path: str) -> bool:
+    """Of a path with forward slashes. It is asked of millions, for which `os.path.isabs` is slow."""
+    return path[:1] == "/" or (path[1:3] == ":/" and os.name == "nt")
 
 
 def _prefix(base: Path, root: Path) -> str:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,7 +14,7 @@ from masking_fast._base.errors import InputError
 from masking_fast.data import cifar
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.discovery import read_folder
-from masking_fast.data.images import content, grey_levels, scaled
+from masking_fast.data.images import grey_levels, scaled
 from masking_fast.data.paths import locate
 from masking_fast.io.classes import number_labels
 from masking_fast.io.lists import Columns, Rows, as_listed, read_list
@@ -114,22 +113,28 @@ def _without_copies(dataset: Dataset) -> Dataset:
     """Only the files that have the size of a held-out image are read."""
 
     def size(path: Any) -> int:
-        with suppress(OSError, ValueError):  # The scan of the images names it.
-            return os.stat(path).st_size
-        return 0
+        try:
+            return os.stat(path).st_size  # That of a pipe or a device is 0.
+        except (OSError, ValueError):  # The scan of the images names it.
+            return 0
 
-    def digest(path: Any) -> Any:
-        with suppress(InputError):
-            return hashlib.sha256(content(path)).digest()
-        return path
+    def digest(path: Any, size: int) -> Any:
+        try:
+            file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))  # A third of the time of `open`.
+        except OSError:
+            return path
+        try:
+            return hashlib.sha256(os.read(file, size)).digest()
+        finally:
+            os.close(file)
 
-    held_out = [path for split in (dataset.test, dataset.validation) if split for path in split.images]
-    if not (sizes := {*map(size, held_out)} - {0}):
-        return dataset
-    digests = {*map(digest, held_out)}
+    paths = [path for split in (dataset.test, dataset.validation) if split for path in split.images]
+    held_out = {path: length for path in paths if (length := size(path))}
+    sizes, digests = {*held_out.values()}, {digest(path, length) for path, length in held_out.items()}
 
     def copies(split: Split) -> Iterable[bool]:
-        return (size(path) in sizes and digest(path) in digests for path in split.images)
+        for path in split.images if sizes else ():
+            yield (length := size(path)) in sizes and digest(path, length) in digests
 
     return _leaving_out(dataset, copies, "copy(s) of validation or test images")
 

@@ -65,21 +65,21 @@ class WarmStart:
     def transition(self, mask: Mask | list[str]) -> Transition | None:
         """The run's transition on a new mask or new classes. A run that allowed no flips has none to give."""
         file, classes = self.run / TRANSITION, self.card.classes
-        lines, cells = zip(
-            *Table(file, lambda cells, below: True, separators=",").select(0, 1, 2), strict=True
-        )
-        true, given, values = map(list, zip(*cells, strict=True))
-        if len(values) == len(classes):
-            return None
-        pairs = torch.stack(
-            [number_labels(Rows(file, names, names, lines), classes) for names in (true, given)], 1
-        )
+        table = Table(file, lambda cells, below: True, separators=",")
         try:
-            order = (pairs[:, 0] * len(classes) + pairs[:, 1]).argsort()
-            stored = torch.tensor([*map(float, values)])[order]
-            return Transition(Mask.from_pairs(pairs, classes), stored, self.metrics["leak"]).carried_to(mask)
+            lines, cells = zip(
+                *table.select(*map(table.names.index, ("true", "given", "probability"))), strict=True
+            )
+            true, given, values = map(list, zip(*cells, strict=True))
+            rows, labels = (
+                number_labels(Rows(file, names, names, lines), classes) for names in (true, given)
+            )
+            stored = torch.tensor([*map(float, values)])[(rows * len(classes) + labels).argsort()]
+            support = Mask.from_pairs(torch.stack([rows, labels], 1), classes)
+            earlier = Transition(support, stored, self.metrics["leak"])
         except ValueError as error:
             raise InputError(f"{file} is not as its run wrote it: {error}") from error
+        return earlier.carried_to(mask) if support.nnz > len(classes) else None
 
     def summary(self, classes: list[str]) -> str:
         kept = len({*classes} & {*self.card.classes})
