@@ -72,4 +72,4 @@ def _save(name: str, budget: str, runs: report.Runs, out: Path) -> None:
     results = {"format_version": RESULTS_FORMAT_VERSION, "experiment": name, "budget": budget, "runs": runs}
     write_whole(out / "results.json", json.dumps(results, indent=1).encode())
     write_whole(out / "table.md", report.table(comparison, runs).encode())
-    write_whole(out / "curves.png", report.curves([(comparison, runs)]))
+    write_whole(out / "curves.png", report.curves(comparison, runs))

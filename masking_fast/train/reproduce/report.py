@@ -68,28 +68,26 @@ def _gap_closed(accuracy: dict[str, float], name: str) -> str:
     return f"{(accuracy[name] - accuracy['noisy']) / gap:.0%}" if gap > 0 else ""
 
 
-def curves(panels: list[tuple[Comparison, Runs]]) -> bytes:
-    """A PNG of test accuracy against epochs, side by side. A band spans the seeds.
+def curves(comparison: Comparison, runs: Runs) -> bytes:
+    """A PNG of test accuracy against epochs. A band spans the seeds.
 
     A method that starts from the noisy run is drawn from where that run ends.
     """
-    figure = Figure(figsize=(2.4 + 4.2 * len(panels), 4.2), dpi=110, layout="constrained")
-    for axes, (comparison, runs) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-    ):
-        for name, seeds in runs.items():
-            variant = VARIANTS[name]
-            accuracy = 100 * np.array([[epoch["test_accuracy"] for epoch in run["history"]] for run in seeds])
-            epochs = np.arange(1, accuracy.shape[1] + 1) + (accuracy.shape[1] if variant.estimate else 0)
-            colour = COLOURS[variant.method]
-            axes.fill_between(epochs, accuracy.min(0), accuracy.max(0), color=colour, alpha=0.12, linewidth=0)
-            style = ".--" if variant.estimate == "percentile" or variant.twice else ".-"
-            width = 2.4 if variant.method in ("masking", "masking-plus") else 1.3
-            axes.plot(epochs, accuracy.mean(0), style, color=colour, lw=width, markevery=[-1], label=name)
-        axes.set(title=comparison.title, xlabel="epoch", ylabel="test accuracy (%)")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
+    figure = Figure(figsize=(6.6, 4.2), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for name, seeds in runs.items():
+        variant = VARIANTS[name]
+        accuracy = 100 * np.array([[epoch["test_accuracy"] for epoch in run["history"]] for run in seeds])
+        epochs = np.arange(1, accuracy.shape[1] + 1) + (accuracy.shape[1] if variant.estimate else 0)
+        colour = COLOURS[variant.method]
+        axes.fill_between(epochs, accuracy.min(0), accuracy.max(0), color=colour, alpha=0.12, linewidth=0)
+        style = ".--" if variant.estimate == "percentile" or variant.twice else ".-"
+        width = 2.4 if variant.method in ("masking", "masking-plus") else 1.3
+        axes.plot(epochs, accuracy.mean(0), style, color=colour, lw=width, markevery=[-1], label=name)
+    axes.set(title=comparison.title, xlabel="epoch", ylabel="test accuracy (%)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(picture := io.BytesIO(), format="png")
     return picture.getvalue()
