@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from masking_fast._base.errors import InputError
 from masking_fast.io.tables import SEPARATORS, Table, column_key, from_text, trimmed
-from masking_fast.io.text import line_error
+from masking_fast.io.text import line_error, read_lines
 
 # HEIC is listed though Pillow cannot read it, so that such photos are reported, not left out.
 IMAGE_SUFFIXES = (
@@ -117,12 +117,14 @@ def read_list(file: Path, columns: Columns | None = None, classes: Collection[st
 
 def read_paths(file: Path) -> Rows:
     """A path alone on each line."""
-    table, lines = Table(file, lambda cells, below: False, separators="\t"), array("I")
-    rows = Rows(file, [], [], lines, header=["path"])
-    for line, (path, *_) in table.rows(verbatim=True):
-        rows.paths.append(_with_slashes(path.strip(SEPARATORS)))
-        lines.append(line)
-    return rows
+    paths, lines, padding = [], array("I"), SEPARATORS + '"\ufeff\r\n'
+    for number, line in read_lines(file):
+        if (path := line.strip(padding)) and line[:2] != "# ":
+            paths.append(_with_slashes(path))
+            lines.append(number)
+    if not paths:
+        raise InputError(f"{file} is empty")
+    return Rows(file, paths, [], lines, header=["path"])
 
 
 def as_listed(path: str) -> str:
