@@ -128,6 +128,10 @@ def train(
     compare: Annotated[
         bool, _method("Also train cross-entropy on the same batches, and report the difference.")
     ] = Settings.compare,
+    cross_validate: Annotated[
+        bool | None,
+        _method("Audit the labels out of sample, which doubles the time.", default="for saved features"),
+    ] = None,
     init: Annotated[
         str | None, _model("Start from this finished run's weights and transition.", metavar="RUN")
     ] = None,
@@ -248,6 +252,9 @@ def audit(
     data: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where the table's images are, for the report.")
     ] = None,
+    checked: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Labels that a person has checked: sample,true.")
+    ] = None,
     sample_column: SampleColumn = None,
     label_column: LabelColumn = None,
 ) -> None:
@@ -257,7 +264,7 @@ def audit(
         from masking_fast.io.lists import Columns
 
         columns = Columns(sample_column, label_column)
-        typer.echo(run_audit(logits, labels, out, mask, trained_with, classes, data, columns))
+        typer.echo(run_audit(logits, labels, out, mask, trained_with, classes, data, columns, checked))
 
 
 def _settings_in(context: typer.Context) -> dict[str, Any]:

@@ -23,6 +23,7 @@ RUN_FILES = {
     "transition.csv",
     "advice.csv",
     "suspects.csv",
+    "to_check.csv",
     "report.html",
     "labels.csv",
     "model.safetensors",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from masking_fast.audit.report import Subject
 from masking_fast.data import arrays
 from masking_fast.data.structures import MASKS, mask_by_name_or_file
 from masking_fast.io import mask_files
+from masking_fast.io.checked import read_checked
 from masking_fast.io.classes import looks_like_header, loose_key, number_labels, read_classes
-from masking_fast.io.lists import Columns, Rows, read_list
+from masking_fast.io.lists import TEXT_COLUMNS, Columns, Rows, read_list
 from masking_fast.io.locks import holding
+from masking_fast.io.tables import Table, column_key
 from masking_fast.io.text import line_error
 
 
@@ -29,6 +32,7 @@ def run_audit(
     class_file: Path | None,
     data: Path | None,
     columns: Columns,
+    checked: Path | None,
 ) -> str:
     """Returns a summary."""
     _require_unused(out)
@@ -63,14 +67,17 @@ def run_audit(
         )
     flips = None if mask is None else mask_by_name_or_file(mask, classes)
     samples: Sequence[Any] = range(count) if table is None else table.paths
+    true = None if checked is None else read_checked(checked, samples, classes)
 
     with holding(out):
         _require_unused(out)  # Another audit may have ended since.
-        findings = audit_labels(scores, given, flips, trained_with=trained_with, classes=classes)
-        outputs.save(findings, out, Subject(labels.name, classes, samples, picture))
-    advice, likely = findings.advice, int((findings.score > 0.5).sum())
+        findings = audit_labels(
+            scores, given, flips, trained_with=trained_with, classes=classes, checked=true
+        )
+        outputs.save(findings, out, Subject(labels.name, classes, samples, picture, partial(_texts, table)))
+    advice = findings.advice
     return "".join(f"note: {note}\n" for note in (table.notes if table else ())) + (
-        f"{likely:,} of {len(findings.suspects):,} labels are more likely wrong than right\n"
+        f"{len(findings.suspects):,} labels: {outputs.summary(findings, out)}\n"
         f"advice: allow {int(advice.add.sum()):,} more flips, and drop {int(advice.drop.sum()):,}\n"
         f"saved in {out}: {', '.join(outputs.FILES)}"
     )
@@ -115,6 +122,17 @@ def _pictures(data: Path | None, table: Rows | None) -> Callable[[int], bytes | 
     if not data.is_dir():
         raise InputError(f"--data {data} is not a folder")
     return lambda row: thumbnail(str(data / table.paths[row]))
+
+
+def _texts(labels: Rows | None, rows: list[int]) -> dict[int, str]:
+    """From the table's column of texts, if it has one. It is read again, as all its texts may be many."""
+    if labels is None or not (names := [name for name in TEXT_COLUMNS if name in labels.header]):
+        return {}
+    table = Table(labels.file, lambda cells, below: names[0] in map(column_key, cells) and len(cells) > 1)
+    if names[0] not in table.names:
+        return {}
+    row_on, column = {labels.lines[row]: row for row in rows}, table.names.index(names[0])
+    return {row_on[line]: "".join(cells[column:][:1]) for line, cells in table.rows() if line in row_on}
 
 
 def _numbered_classes(mask: str | None, table: Rows | None, width: int) -> list[str]:

@@ -143,7 +143,9 @@ def _is_image(cell: str) -> bool:
 def _named(table: Table, columns: Columns, rows: Rows, any_sample: bool) -> Iterator[tuple[int, str, str]]:
     sample, label = _find_columns(table, columns, any_sample)
     split, width = table.column({*SPLIT_COLUMNS} - {table.names[label]}), len(table.header)
-    if ignored := [n for place, n in enumerate(table.header) if n and place not in (sample, label, split)]:
+    text = next((table.names.index(n) for n in TEXT_COLUMNS if any_sample and n in table.names), None)
+    used = sample, label, split, text  # An audit's report shows the texts.
+    if ignored := [name for place, name in enumerate(table.header) if name and place not in used]:
         rows.notes.append(
             f"the labels in {table.file} are its column {table.header[label]!r}; "
             f"not read: {', '.join(map(repr, ignored))}"

@@ -26,7 +26,7 @@ from masking_fast.train.loop import Loop, Position
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import ModelCard
 from masking_fast.train.recipe import choose_recipe
-from masking_fast.train.self_audit import audit_run
+from masking_fast.train.self_audit import audit_in_sample
 from masking_fast.train.settings import INCIDENTAL, Settings, flag
 from masking_fast.train.task import names_a_mask, set_task
 from masking_fast.train.trackers import require_installed, tracked_accelerator
@@ -38,7 +38,7 @@ METRICS_FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. `split` is what it trained on."""
+    """A finished run. `split` is what it trained on. `seen`: so did the model that the findings are from."""
 
     split: Split
     model: nn.Module
@@ -47,6 +47,7 @@ class Result:
     findings: Findings
     metrics: dict[str, Any]
     learned_mask: Mask | None = None
+    seen: bool = True
 
 
 class Experiment:
@@ -167,7 +168,7 @@ class Experiment:
                 accuracies = ", ".join(f"{name.replace('_', ' ')} {epoch[name]:.1%}" for name in scored)
                 log(f"epoch {epoch['epoch']}/{recipe.epochs}: loss {epoch['train_loss']:.3f}, {accuracies}")
         transition = self.method.transition()
-        findings = audit_run(classifier, images, self.method, transition)
+        findings = audit_in_sample(classifier, images, self.method)
         metrics = self._metrics(loop.position, transition, bool(classifier.fused))
         return Result(
             self.split, model.eval(), self.card, transition, findings, metrics, self.method.learned_mask()

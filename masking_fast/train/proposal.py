@@ -1,31 +1,21 @@
-"""A mask from the data alone.
-
-A model takes the labels that it has memorised for right ones. So each half of the samples is judged by a
-`noisy` run on the other half.
-"""
+"""A mask from the data alone, by two `noisy` runs that each judge the other's half of the samples."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-import torch
-from safetensors.torch import load
-
 from masking_fast.audit import outputs
-from masking_fast.audit.findings import examine
 from masking_fast.audit.shortlist import Shortlist
-from masking_fast.data.dataset import Dataset, Split
+from masking_fast.data.dataset import Dataset
 from masking_fast.io.atomic import write_whole
 from masking_fast.mask import Mask
 from masking_fast.train import ranks
-from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
-from masking_fast.train.folder import MASK
+from masking_fast.train.folder import MASK, MODEL, RunFolder
+from masking_fast.train.halves import Halves
 from masking_fast.train.loader import Loader
 from masking_fast.train.results import subject_of
-from masking_fast.train.self_audit import shortlist_of
+from masking_fast.train.self_audit import audit_out_of_sample
 
 FOLDER = "proposal"
 _IN_USE = ".mask.csv"  # A continued run needs its own mask, whatever is done to the one on show.
@@ -41,24 +31,18 @@ class Proposal:
         return ranks.on_main((self.place / _IN_USE).exists)
 
     def halves(self) -> list[tuple[Path, Dataset]]:
-        """The folder and the data of each noisy run. The first trains on the second half."""
-        return [
-            (self.place / f"half-{number}", replace(self.experiment.dataset, train=seen))
-            for number, seen in enumerate(reversed(self._parts), start=1)
-        ]
+        """The folder and the data of each noisy run."""
+        return [(self.place / f"half-{n}", data) for n, data in enumerate(self._halves.datasets(), start=1)]
+
+    def scores(self, loader: Loader) -> Shortlist | None:
+        """Out of sample, if the two runs are there."""
+        models = [stored for place, _ in self.halves() if (stored := RunFolder(place).read(MODEL))]
+        return self._halves.score_saved(models, loader) if len(models) == 2 else None
 
     def make(self, models: list[bytes], loader: Loader) -> None:
         """From the saved models of the two runs."""
-        run, listed = self.experiment, []
-        for stored, judged in zip(models, self._parts, strict=True):
-            model = run.card.build()
-            model.load_state_dict(load(stored))
-            classifier = Classifier(model, run.card, run.recipe.precision, run.recipe.batch_size)
-            classifier.fuse_head()
-            images = loader.pipeline(judged, run.recipe.image_size)
-            listed.append(shortlist_of(classifier, images, judged.labels))
-        everyone = Shortlist.join(listed).in_order(torch.from_numpy(np.concatenate(self._rows)))
-        findings = examine(everyone, Mask.identity(run.dataset.classes), None, of_labels=True)
+        run = self.experiment
+        findings = audit_out_of_sample(self._halves.score_saved(models, loader), run.task)
         subject = subject_of(run.task.given, run.dataset.classes, run.settings.data, "two noisy runs")
         ranks.on_main(lambda: outputs.save(findings, self.place, subject))
         ranks.on_main(lambda: findings.advice.mask.to_file(self.place / _IN_USE))
@@ -79,10 +63,5 @@ class Proposal:
         return ranks.on_main(lambda: Mask.from_file(in_use, self.experiment.dataset.classes))
 
     @cached_property
-    def _rows(self) -> list[np.ndarray]:
-        shuffled = np.random.default_rng(0).permutation(len(self.experiment.task.given))
-        return [np.sort(rows) for rows in np.array_split(shuffled, 2)]
-
-    @cached_property
-    def _parts(self) -> list[Split]:
-        return [self.experiment.task.given.select(rows.tolist()) for rows in self._rows]
+    def _halves(self) -> Halves:
+        return Halves(self.experiment, self.experiment.task.given)

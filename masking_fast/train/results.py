@@ -16,7 +16,7 @@ from masking_fast.train.folder import LABELS, MASK, METRICS, MODEL
 from masking_fast.train.weights import serialise_classifier
 
 
-def save(result: Result, folder: Path) -> None:
+def save(result: Result, folder: Path, noisy_test: bool = False) -> None:
     """metrics.json comes last, so that it marks a complete run."""
     write_whole(folder / MODEL, serialise_classifier(result.model, result.card))
     write_whole(folder / LABELS, _labels(result))
@@ -26,7 +26,7 @@ def save(result: Result, folder: Path) -> None:
     subject = subject_of(
         result.split, result.card.classes, metrics["settings"]["data"], f"a {metrics['method']} run"
     )
-    subject = replace(subject, history=metrics["history"], seen=True)
+    subject = replace(subject, history=metrics["history"], seen=result.seen, noisy_test=noisy_test)
     audit_outputs.save(result.findings, folder, subject, result.transition)
     write_whole(folder / METRICS, (json.dumps(metrics, indent=2) + "\n").encode())
 

@@ -5,18 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from masking_fast._base.errors import InputError
+from masking_fast.audit import outputs
+from masking_fast.audit.report import NOISY_ACCURACY
 from masking_fast.data.dataset import Dataset
 from masking_fast.data.sources import read_dataset
 from masking_fast.io.lists import Columns
-from masking_fast.train import ranks, results
+from masking_fast.train import halves, ranks, results
 from masking_fast.train.config import to_toml
-from masking_fast.train.experiment import Experiment
+from masking_fast.train.experiment import Experiment, Result
 from masking_fast.train.folder import CHECKPOINT, LEFT_OUT, MASK, MODEL, RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import LINEAR
 from masking_fast.train.proposal import Proposal
 from masking_fast.train.recipe import Recipe
+from masking_fast.train.self_audit import audit_out_of_sample
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
 from masking_fast.train.verdict import compare
@@ -33,8 +36,10 @@ def run_training(out: Path, settings: Settings) -> None:
     dataset = load_data(settings)
     with progress_bar(console) as progress:
         loader = Loader(progress, settings.workers)
-        metrics = train_in(out, dataset, settings, loader)
+        metrics = train_in(out, dataset, settings, loader, audits=True)
         verdict = _against_cross_entropy(out, dataset, settings, loader) if settings.compare else []
+    if _noisy_test(dataset, settings) and not verdict:
+        console.print(f"note: {NOISY_ACCURACY}")
     console.print(*verdict, f"test accuracy {metrics['test_accuracy']:.1%}; saved in {out}", sep="\n")
 
 
@@ -54,8 +59,13 @@ def load_data(settings: Settings) -> Dataset:
     return found[0]
 
 
-def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) -> dict[str, Any]:
-    """Start, continue or find finished the run in `out`, and return its metrics."""
+def train_in(
+    out: Path, dataset: Dataset, settings: Settings, loader: Loader, audits: bool = False
+) -> dict[str, Any]:
+    """Start, continue or find finished the run in `out`, and return its metrics.
+
+    `audits`: its findings are for the user, so they are worth further runs and a line of output.
+    """
     folder, log = RunFolder(out), loader.progress.console.print
     left_out = [name for name in RECIPE if getattr(settings, name) is None]
     experiment = Experiment(*_as_started(folder, dataset, settings))
@@ -67,7 +77,11 @@ def train_in(out: Path, dataset: Dataset, settings: Settings, loader: Loader) ->
         for line in _summary(experiment):
             log(line)
         result = experiment.run(loader, folder, _noisy_start(folder, experiment, loader), log)
-        ranks.on_main(lambda: results.save(result, out))
+        if audits:
+            result = _audited_out_of_sample(result, out, experiment, loader)
+        ranks.on_main(lambda: results.save(result, out, _noisy_test(dataset, settings)))
+    if audits:
+        log(outputs.summary(result.findings, out))
     if experiment.kind.uses_mask and (outvoted := _outvoted(result.transition)):
         log(
             f"note: {len(outvoted):,} class(es), such as {dataset.classes[outvoted[0]]}, seem to get "
@@ -112,6 +126,23 @@ def _choose_mask(out: Path, experiment: Experiment, loader: Loader) -> None:
         proposal.make(models, loader)
     if experiment.task.mask is None and proposal.exists():
         experiment.use_mask(proposal.read(log))
+
+
+def _audited_out_of_sample(result: Result, out: Path, experiment: Experiment, loader: Loader) -> Result:
+    """With the findings of models that have not seen what they judge, where the run has or wants them."""
+    proposal = Proposal(out, experiment)
+    listed = proposal.scores(loader) if proposal.exists() else None
+    if listed is None and halves.wanted(experiment):
+        loader.progress.console.print("to audit the labels: two noisy runs, each on half of them")
+        listed = halves.Halves(experiment, result.split).train_and_score(loader)
+    if listed is None:
+        return result
+    findings = audit_out_of_sample(listed, experiment.task, experiment.task.mask or result.learned_mask)
+    return replace(result, findings=findings, seen=False)
+
+
+def _noisy_test(dataset: Dataset, settings: Settings) -> bool:
+    return dataset.parted and settings.noise is None
 
 
 def _noisy_start(folder: RunFolder, experiment: Experiment, loader: Loader) -> bytes | None:

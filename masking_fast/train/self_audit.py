@@ -1,18 +1,18 @@
-"""An audit of the labels that a run has trained on, by its own classifier."""
+"""An audit of the labels that a run has trained on."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from masking_fast.audit.advice import Advice
 from masking_fast.audit.findings import Findings, examine
 from masking_fast.audit.shortlist import Shortlist
 from masking_fast.data.pipeline import Pipeline
 from masking_fast.mask import Mask
 from masking_fast.train import ranks
 from masking_fast.train.classifier import Classifier
-from masking_fast.train.method import Method
-from masking_fast.transition import Transition
+from masking_fast.train.method import Method, Task
 
 
 def shortlist_of(classifier: Classifier, images: Pipeline, labels: Tensor) -> Shortlist:
@@ -26,12 +26,17 @@ def shortlist_of(classifier: Classifier, images: Pipeline, labels: Tensor) -> Sh
     return Shortlist.join(parts).in_order(torch.cat(rows))
 
 
-def audit_run(classifier: Classifier, images: Pipeline, method: Method, transition: Transition) -> Findings:
+def audit_in_sample(classifier: Classifier, images: Pipeline, method: Method) -> Findings:
     """It advises dropping no flip, as one that the classifier has memorised would seem never to happen."""
-    listed, identity = (
-        shortlist_of(classifier, images, method.split().labels),
-        Mask.identity(classifier.card.classes),
-    )
-    mask = method.task.mask or method.learned_mask()
+    listed, task = shortlist_of(classifier, images, method.split().labels), method.task
+    identity, mask = Mask.identity(task.dataset.classes), task.mask or method.learned_mask()
     found = examine(listed, identity, mask, method.predicts_labels, seen=True)
     return replace(found, advice=replace(found.advice, drop=torch.zeros_like(found.advice.drop)))
+
+
+def audit_out_of_sample(listed: Shortlist, task: Task, mask: Mask | None = None) -> Findings:
+    """From cross-entropy models. Only the advice depends on the mask, so a run agrees with its proposal."""
+    identity = Mask.identity(task.dataset.classes)
+    found = examine(listed, identity, None, of_labels=True)
+    by_a_model = not found.wrong_share.sampled
+    return replace(found, advice=Advice.of(found.counts, mask or identity, by_a_model))

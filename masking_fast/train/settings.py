@@ -31,7 +31,7 @@ RANGES = {
 # These say where things are and how the work is done, not what is trained. A resumed run may change them.
 INCIDENTAL = (
     *("data", "labels", "sample_column", "label_column", "taxonomy", "noisy_run", "compare", "init"),
-    *("compile", "workers", "checkpoint_every", "tracker"),
+    *("compile", "workers", "checkpoint_every", "tracker", "cross_validate"),
 )
 
 
@@ -53,6 +53,7 @@ class Settings:
     estimate: str | None = None
     noisy_run: str | None = None
     compare: bool = False
+    cross_validate: bool | None = None
 
     init: str | None = None
     model: str | None = None
