@@ -18,7 +18,13 @@
 #define MF_COLD static __device__ __noinline__
 
 // A kernel with at most this many registers for a thread, out of a multiprocessor's 65536. A block must fit.
-#define MF_KERNEL(registers) __global__ void __launch_bounds__(65536 / (registers) / 128 * 128, 1)
+// Before sm_90 the same code needs more, up to the 128 that the largest block allows.
+#if __CUDA_ARCH__ >= 900
+#define MF_REGISTERS(wanted) (wanted)
+#else
+#define MF_REGISTERS(wanted) ((wanted) > 104 ? 128 : (wanted) + 24)
+#endif
+#define MF_KERNEL(registers) __global__ void __launch_bounds__(65536 / MF_REGISTERS(registers) / 128 * 128, 1)
 
 // Stops the GPU with a device-side assert, having printed the value at fault.
 #define MF_REFUSE(fault, format, ...) \

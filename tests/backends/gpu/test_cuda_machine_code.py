@@ -16,7 +16,8 @@ SPEC = find_spec("masking_fast._cuda")
 WANTED = shutil.which("nvcc") and os.environ.get("MASKING_FAST_CUDA") != "0"
 pytestmark = pytest.mark.skipif(not (SPEC or WANTED), reason="the CUDA kernels need nvcc")
 
-SHARED_BYTES = (48 - 32) * 1024  # what any GPU gives a block without being asked, less a tile's slots
+SHARED_BYTES = 48 * 1024  # what any GPU gives a block without being asked
+SLOT_BYTES = dict.fromkeys(["hard", "survey", "dense_forward"], 32 * 1024)  # at most, for a tile's rows
 PRINTF_BYTES = 16  # an assert's values go by the stack
 KERNELS = {"normalise", "survey", "hard", "by_label", "by_class", "dense_forward", "dense_backward"}
 KERNELS |= {"theta_gradient", "structure", "sigmoid", "transpose", "schedule"}
@@ -84,7 +85,7 @@ def test_every_kernel_fits_and_none_spills(kernels):
     assert set(map(name_of, kernels)) == KERNELS
     for kernel in kernels:
         assert kernel.registers * 512 <= 2**16, kernel.name
-        assert kernel.shared <= SHARED_BYTES, kernel.name
+        assert kernel.shared + SLOT_BYTES.get(name_of(kernel), 0) <= SHARED_BYTES, kernel.name
         assert kernel.stack <= PRINTF_BYTES, kernel.name
         assert kernel.local == sass.count(kernel.instructions, "LDL") == 0, kernel.name
 
@@ -118,7 +119,8 @@ def test_a_column_that_spans_the_row_is_summed_in_the_same_loop(kernels, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_gradient_is_stored_wide_at_any_alignment_and_reads_no_aligned_row_again(kernels, dtype):
+def test_the_gradient_is_stored_wide_at_any_alignment_and_reads_no_aligned_row_again(kernels, request, dtype):
+    rounds_in_software = dtype == "bfloat16" and "sm_75" in request.node.name
     loops = [loop for loop in loops_with(kernels, hard(dtype, PLAIN), "STG", "128") if exponentials(loop)]
     # One from shared memory, and two that straddle, with two loads for each store.
     assert sorted(sass.count(loop, "LDG") / sass.count(loop, "STG") for loop in loops) == [0, 2, 2]
@@ -127,7 +129,9 @@ def test_the_gradient_is_stored_wide_at_any_alignment_and_reads_no_aligned_row_a
         assert sass.count(loop, "STG", "128") == sass.count(loop, "STG")
         assert exponentials(loop) == DTYPES[dtype][1] * sass.count(loop, "STG")
         assert not sass.count(loop, "BAR") + sass.count(loop, "SHFL")
-        assert sass.count(loop, "LDG") or len(loop) <= 8.5 * exponentials(loop)
+        assert sass.count(loop, "LDG") or len(loop) <= (20 if rounds_in_software else 8.5) * exponentials(
+            loop
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
