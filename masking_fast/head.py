@@ -10,7 +10,7 @@ from masking_fast._base import chunks
 from masking_fast._base.scalars import positive
 from masking_fast.backends import reference
 from masking_fast.loss import Criterion
-from masking_fast.mask import Mask
+from masking_fast.mask import Classes, Mask
 from masking_fast.ops import checks, fusion
 
 
@@ -30,7 +30,7 @@ class LinearMaskingLoss(Criterion):
     def __init__(
         self,
         in_features: int,
-        mask: Mask,
+        mask: Mask | Classes,
         *,
         bias: bool = True,
         device: torch.device | str | None = None,
@@ -39,7 +39,8 @@ class LinearMaskingLoss(Criterion):
     ) -> None:
         super().__init__(mask, **options)
         width = positive("in_features", in_features)
-        self.linear = nn.Linear(width, mask.num_classes, bias, device, dtype)
+        self.linear = nn.Linear(width, self._mask.num_classes, bias, device, dtype)
+        self.to(self.linear.weight.device)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """`input` is `[..., in_features]`, and `target` class numbers `[...]` or soft targets `[..., C]`."""

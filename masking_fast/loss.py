@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from masking_fast._base.torch_private import in_backward, lasting, plain_autograd
 from masking_fast.backends import choice, reference, value_checks
 from masking_fast.backends.jobs import MEAN, Elbo, LossOptions, is_dense
-from masking_fast.mask import Mask
+from masking_fast.mask import Classes, Mask
 from masking_fast.ops import checks, dispatch, fusion, planes, step
 from masking_fast.ops.estimator import Estimator
 from masking_fast.ops.learners import Learner
@@ -34,7 +34,7 @@ class Criterion(Estimator):
 
     def __init__(
         self,
-        mask: Mask,
+        mask: Mask | Classes,
         *,
         transition: Transition | Any | None = None,
         learn: bool = True,
@@ -51,9 +51,9 @@ class Criterion(Estimator):
         self.structure_weight, self.ignore_index = structure_weight, ignore_index
         self.reduction, self.label_smoothing = reduction, label_smoothing
         self._settings()
-        self.alpha, self.beta = tempering(mask)
+        self.alpha, self.beta = tempering(self._mask)
         if weight is not None:
-            checks.class_weights(weight, mask.num_classes, checks.floats("weight", weight))
+            checks.class_weights(weight, self._mask.num_classes, checks.floats("weight", weight))
 
         self.register_buffer("weight", weight)
 
@@ -121,9 +121,9 @@ class Criterion(Estimator):
         """From the logits of some of the target's rows, scores whose softmax is the posterior."""
         if target.is_floating_point():
             raise ValueError(f"target must hold class numbers for a posterior, got {target.dtype}")
-        layout, odds, leak = self._support.layout(target.device), self.odds, self.leak
+        layout, columns, leak = self._support.layout(target.device), self.columns, self.leak
         label = value_checks.labels(target, layout.classes, self.ignore_index)
-        joint = Joint(odds.to(target.device), leak.to(target.device), layout, self.ignore_index)
+        joint = Joint(columns.to(target.device), leak.to(target.device), layout, self.ignore_index)
         return lambda logits, rows: joint(logits, label[rows])
 
     def _settings(self) -> tuple[float, int, float, int]:
@@ -139,10 +139,12 @@ class MaskingLoss(Criterion):
     them in each backward pass. Score clean validation data with plain cross-entropy.
 
     Args:
-        mask: the flips that are held possible.
+        mask: the flips that are expected: a belief that data can overrule. With the classes' number or
+            names instead, the flips are found from the data alone.
         transition: a start value, as a `Transition` or a `[C, C]` matrix whose rows are true classes.
         learn: if false, the transition stays as given, and no leak is added to it.
-        support: a wider set of cells to store, so that data can overrule the mask.
+        support: the cells to store. Up to 100 classes they are all, and beyond that the mask's.
+            `support=mask` rules out every other flip.
         process_group, sync: where torch.distributed is set up, the ranks of this group learn together.
         structure_weight: the weight of the structure term in the value returned. It changes no gradient.
         weight, ignore_index, reduction, label_smoothing: as in `nn.CrossEntropyLoss`.

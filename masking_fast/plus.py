@@ -19,8 +19,6 @@ from torch import Tensor, nn
 
 from masking_fast._base.modules import keeping_dtype
 from masking_fast._base.scalars import fraction
-from masking_fast.audit.advice import Advice
-from masking_fast.audit.flips import Counts
 from masking_fast.functional import masking_loss
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Classes, Mask
@@ -32,7 +30,6 @@ START, RAMP = 0.25, 0.5  # As shares of the training: when the teacher begins, a
 SHARPNESS, RARITY, BALANCE, AGREEMENT = 2, 0.35, 2, 0.7
 MEMORY, MEMORY_PER_CLASS = 5000, 100  # The number of recent samples over which class shares are counted.
 LEAST_KEPT = 0.9  # Of those counts in a step, so that a batch of many pixels does not replace them.
-MOST_FULL_CLASSES = 100  # Up to here every flip is stored, so that data can overrule a mask.
 TINY = 1e-30
 
 
@@ -62,13 +59,9 @@ class MaskingPlus(nn.Module):
         sync: bool = True,
     ) -> None:
         super().__init__()
-        mask = mask if isinstance(mask, Mask) else Mask.full(mask)
-        count = mask.num_classes
-        support = Mask.full(mask.classes or count) if count <= MOST_FULL_CLASSES else None
         self.criterion = MaskingLoss(
             mask,
             transition=transition,
-            support=support,
             weight=weight,
             ignore_index=ignore_index,
             reduction=reduction,
@@ -77,7 +70,7 @@ class MaskingPlus(nn.Module):
             sync=sync,
         )
         self.teacher = Teacher(model)
-        self.register_buffer("totals", torch.zeros(2, count, dtype=torch.float32))
+        self.register_buffer("totals", torch.zeros(2, self.criterion.mask.num_classes, dtype=torch.float32))
         self._rehearsed = self._copied = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -124,12 +117,8 @@ class MaskingPlus(nn.Module):
         return self.criterion.transition()
 
     def learned_mask(self) -> Mask:
-        """The flips that are common in that transition, for a person to review."""
-        support = self.criterion.support
-        true, given = support.indices()
-        samples = true.bincount(self.criterion.odds.cpu().double())  # The odds are counts of sure samples.
-        counts = Counts(true, given, self.transition().values.double(), samples)
-        return Advice.of(counts, Mask.identity(support.classes or support.num_classes), by_a_model=True).mask
+        """The flips that are common among recent sure samples, for a person to review."""
+        return self.criterion.learned_mask()
 
     def _rehearse(self, logits: Tensor, other_view: Any) -> None:
         """Raises at the first step what would otherwise be raised when the teacher begins."""

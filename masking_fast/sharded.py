@@ -10,7 +10,7 @@ from masking_fast.backends import reference, rule, value_checks
 from masking_fast.backends.reference import Sources
 from masking_fast.head import TopK
 from masking_fast.loss import Criterion
-from masking_fast.mask import Mask
+from masking_fast.mask import Classes, Mask
 from masking_fast.ops import checks, class_parallel, fusion
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class ShardedLinearMaskingLoss(Criterion):
     def __init__(
         self,
         in_features: int,
-        mask: Mask,
+        mask: Mask | Classes,
         mesh: "DeviceMesh",
         *,
         bias: bool = True,
@@ -43,7 +43,9 @@ class ShardedLinearMaskingLoss(Criterion):
         super().__init__(mask, process_group=None, sync=False, **options)
         self._refuse_smoothing()
         self._require_one_mask(mesh)
-        self.linear = nn.Linear(positive("in_features", in_features), mask.num_classes, bias, "meta", dtype)
+        self.linear = nn.Linear(
+            positive("in_features", in_features), self._mask.num_classes, bias, "meta", dtype
+        )
         seed = int(torch.randint(2**62, ())) + mesh.get_local_rank()  # Ranks are often seeded alike.
         generator, bound = torch.Generator(mesh.device_type).manual_seed(seed), in_features**-0.5
         for name, whole in list(self.linear.named_parameters()):

@@ -18,7 +18,7 @@ class Transition:
     """
 
     def __init__(self, support: Mask, values: Tensor, leak: float = 0.0) -> None:
-        values = torch.as_tensor(values).detach().cpu()
+        values = torch.as_tensor(values, device="cpu").detach()
         if values.shape != (support.nnz,):
             raise ValueError(f"values must have shape [{support.nnz}], got {list(values.shape)}")
         if not 0 <= leak <= 1:

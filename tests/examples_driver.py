@@ -132,7 +132,9 @@ def gradients(learn):
                 (mean * labelled / sum(LABELLED)).backward()
         return gradient(model)
 
-    samples = (criterion.counts[-1] - trained["criterion.counts"][-1]).item()
+    samples = sum(
+        getattr(criterion, part)[-1] - trained[f"criterion.{part}"][-1] for part in ("counts", "evidence")
+    ).item()
     return found | {"whole": by_hand(len(texts)), "in turn": by_hand(4 * world), "samples": samples}
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import typer
 from kit.trainer import metrics_of, rows_of, succeed, write_images
+from kit.training import samples_seen
 from PIL import Image
 
 import masking_fast as mf
@@ -43,7 +44,7 @@ def run(example, **names):
 
 def write_photos():
     """Each file is named after its true class. In training, a third of the cats and trucks are misfiled."""
-    for split, count in (("train", 192), ("test", 16)):
+    for split, count in (("train", 576), ("test", 16)):
         paths, labels = [], [row % len(CLASSES) for row in range(count)]
         for row, label in enumerate(labels):
             true = CLASSES[label]
@@ -90,7 +91,7 @@ def test_the_tutorial_proposes_the_planted_flips(tutorial, file):
     assert flips_of(mf.Mask.from_file(file, CLASSES)) == set(FLIPS.items())
 
 
-@pytest.mark.parametrize("folder", ["runs/first/proposal", "runs/reviewed", "runs/corrected", "audit"])
+@pytest.mark.parametrize("folder", ["runs/first", "runs/reviewed", "runs/corrected", "audit"])
 def test_the_tutorials_commands_list_the_misfiled_images_first(tutorial, folder):
     assert all(is_misfiled(row["sample"]) for row in rows_of(Path(folder, "suspects.csv"))[:20])
     assert "data:image/jpeg" in Path(folder, "report.html").read_text(encoding="utf-8")
@@ -134,7 +135,7 @@ def test_every_example_has_a_test_of_its_own():
 
 
 def test_the_module_example_learns_from_its_batch():
-    assert run(examples("api.md")[0])["criterion"].counts[-1] == pytest.approx(64)
+    assert samples_seen(run(examples("api.md")[0])["criterion"]) == pytest.approx(64)
 
 
 def test_the_mask_example_allows_one_way_flips():
@@ -149,7 +150,7 @@ def test_the_audit_example_ranks_every_sample():
 
 def test_the_example_of_many_classes_learns_and_predicts():
     names = run(examples("many-classes.md")[0])
-    assert names["head"].counts[-1] == pytest.approx(256)
+    assert samples_seen(names["head"]) == pytest.approx(256)
     assert names["classes"].shape == (256, 5)
 
 
@@ -162,7 +163,7 @@ def test_the_example_of_a_split_head_learns_on_one_rank(monkeypatch):
         names = run(examples("many-classes.md")[1], images=torch.randn(8, 3), labels=torch.arange(8), **given)
     finally:
         dist.destroy_process_group()
-    assert names["head"].counts[-1] == pytest.approx(8)
+    assert samples_seen(names["head"]) == pytest.approx(8)
     assert given["backbone"].weight.grad.any()
 
 

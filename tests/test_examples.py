@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from examples_driver import BREAK, EPOCHS, LABELLED, NAMES
+from kit.training import samples_seen
 
 import masking_fast as mf
 
@@ -91,7 +92,7 @@ def test_two_processes_learn_one_transition_from_the_rows_of_both(together, name
     assert_same_state(first, second)
     # DDP's copy of the first rank's buffers could make them agree, but on half of the rows.
     assert first["rows"]["train"] == second["rows"]["train"] == EPOCHS * TRAINING_ROWS // 2
-    assert first["state"]["counts"][-1] == EPOCHS * TRAINING_ROWS
+    assert samples_seen(first["state"]) == EPOCHS * TRAINING_ROWS
 
 
 @each_example

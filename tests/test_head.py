@@ -13,7 +13,7 @@ from kit.backends import cpu
 from kit.compare import assert_same_bits, evaluate
 from kit.errors import raises_naming
 from kit.problems import LOSS_FEATURES, as_function, in_float64
-from kit.training import assert_learned_the_same, snapshot
+from kit.training import assert_learned_the_same, samples_seen, snapshot
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
@@ -86,7 +86,7 @@ def test_the_count_of_products_and_no_tensor_of_all_the_logits(monkeypatch, redu
     ]
     assert sum(math.prod(left) * right[1] for left, right, *_ in factors) == products * rows * classes * width
     assert max(event.self_cpu_memory_usage for event in seen.events()) <= 4 * rows * classes / 4
-    assert module.counts[-1] == (rows if products > 1 else 0)
+    assert samples_seen(module) == (rows if products > 1 else 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -198,7 +198,7 @@ def test_a_cast_reaches_the_head_and_spares_the_transition_and_a_state_dict_hold
     other.load_state_dict(fused.state_dict())
     assert_same_bits(snapshot(other), snapshot(fused))
     half = copy.deepcopy(fused).bfloat16()
-    assert (half.linear.weight.dtype, half.odds.dtype) == (torch.bfloat16, torch.float32)
+    assert (half.linear.weight.dtype, half.columns.dtype) == (torch.bfloat16, torch.float32)
     assert half(X.bfloat16(), Y).isfinite()
 
 

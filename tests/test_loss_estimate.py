@@ -6,6 +6,7 @@ from kit import masks
 from kit.training import distance, learned, noisy_batch, step, true_transition
 
 import masking_fast as mf
+from masking_fast.backends import rule
 
 MASK = mf.Mask.tridiagonal(10)
 TRUTH = true_transition(MASK)
@@ -18,8 +19,8 @@ def fit(criterion, logits, target, batch=256):
     return criterion
 
 
-def fit_to(transition, mask=MASK, batch=256, **options):
-    return fit(mf.MaskingLoss(mask, **options), *noisy_batch(transition, SAMPLES, margin=10.0), batch)
+def fit_to(noise, mask=MASK, batch=256, **options):
+    return fit(mf.MaskingLoss(mask, **options), *noisy_batch(noise, SAMPLES, margin=10.0), batch)
 
 
 @pytest.mark.parametrize("family", ["tridiagonal", "column", "block", "groups"])
@@ -60,24 +61,69 @@ def test_accumulated_calls_learn_what_one_large_batch_does():
 
 def test_the_leak_grows_with_flips_off_the_mask_but_stays_bounded():
     some, all_random = (
-        float(fit_to((1 - leak) * TRUTH + leak / 10).transition().leak) for leak in (0.1, 1.0)
+        fit_to((1 - leak) * TRUTH + leak / 10, support=MASK).transition().leak for leak in (0.1, 1.0)
     )
     assert 0.02 < some <= all_random < 0.9
 
 
-def test_data_overrules_the_mask_on_a_wider_support():
+def test_data_overrules_a_mask_unless_it_is_the_support():
     truth = TRUTH.clone()
     truth[0] = 0.7 * truth[0] + 0.3 * torch.eye(10)[7]
-    assert learned(fit_to(truth, support=mf.Mask.full(10)))[0, 7] > 0.2
+    assert learned(fit_to(truth))[0, 7] > 0.2
+    assert learned(fit_to(truth, support=MASK))[0, 7] < 0.02
 
 
 def test_a_class_with_no_sample_keeps_its_prior_and_a_rare_one_learns():
     logits, target = noisy_batch(TRUTH, SAMPLES, margin=10.0)
     true = logits.argmax(1)
     kept = (true != 4) & ((true != 7) | (torch.arange(SAMPLES) % 10 == 0))
-    start, end = mf.MaskingLoss(MASK), fit(mf.MaskingLoss(MASK), logits[kept], target[kept])
-    row = MASK.indices()[0] == 4
-    torch.testing.assert_close(
-        end.transition().values[row], start.transition().values[row], rtol=0, atol=0.01
-    )
+    end = fit(mf.MaskingLoss(MASK, transition=TRUTH.lerp(torch.eye(10), 0.5)), logits[kept], target[kept])
+    assert distance(learned(end)[4:5], TRUTH.lerp(torch.eye(10), 0.5)[4:5]) < 0.01
     assert distance(learned(end)[7:8], TRUTH[7:8]) < 0.1
+
+
+@pytest.mark.parametrize("classes", [10, list("abcdefghij")], ids=["count", "names"])
+def test_with_no_mask_it_finds_the_flips(classes):
+    truth = 0.7 * torch.eye(10) + 0.3 * torch.eye(10).roll(1, 1)
+    criterion = fit_to(truth, classes)
+    assert distance(learned(criterion), truth) < 0.03
+    assert criterion.learned_mask() == mf.Mask.from_dense(truth > 0, classes)
+    assert fit_to(torch.eye(10), classes).learned_mask() == mf.Mask.identity(classes)
+
+
+def test_with_no_mask_it_finds_the_flips_of_a_thousand_classes():
+    truth = 0.6 * torch.eye(1000) + 0.4 * torch.eye(1000).roll(1, 1)
+    criterion = mf.MaskingLoss(1000)
+    for seed in range(61):
+        step(criterion, *noisy_batch(truth, 512, seed=seed, margin=14.0))
+    assert distance(learned(criterion), truth) < 0.15
+    found = criterion.learned_mask().to_dense()
+    assert not (found & (truth == 0)).any()
+    assert found.sum() > 1950
+
+
+def test_too_many_classes_for_no_mask_are_refused():
+    with pytest.raises(ValueError, match="at most 2,048 classes, got 100,000"):
+        mf.MaskingLoss(100_000)
+
+
+def test_a_contradicted_sparse_mask_falls_back_to_cross_entropy():
+    stay = torch.eye(200)
+    # A third of the flips are on the mask, as a classifier's own confusion would put them there.
+    truth = 0.55 * stay + 0.3 * stay.roll(1, 1) + 0.15 * stay.roll(-1, 1)
+    criterion = mf.MaskingLoss(mf.Mask.from_dense(stay.roll(-1, 1)))
+    fit(criterion, *noisy_batch(truth, 16_384, margin=12.0))
+    true, given = criterion.support.indices()
+    assert criterion.transition().values[true == given].min() > 0.99
+
+
+def test_a_start_may_say_that_a_class_mostly_gets_another_label():
+    truth = torch.eye(10)
+    truth[0, :2] = torch.tensor([0.2, 0.8])
+    assert distance(learned(fit_to(truth, transition=truth))[:1], truth[:1]) < 0.03
+
+
+def test_refreshing_at_every_step_learns_the_same(monkeypatch):
+    expected = learned(fit_to(TRUTH))
+    monkeypatch.setattr(rule, "next_refresh", lambda last, nnz: last + 1)
+    assert distance(learned(fit_to(TRUTH)), expected) < 0.02

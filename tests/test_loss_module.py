@@ -45,10 +45,11 @@ def test_it_has_no_parameters_and_no_index_buffers():
 def test_the_start():
     transition = mf.MaskingLoss(MASK).transition()
     assert isinstance(transition, mf.Transition)
-    assert transition.support == MASK
+    assert transition.support == mf.Mask.full(10)
+    assert transition.on(MASK).values.all()
     assert float(transition.leak) == pytest.approx(0.02)
     dense = transition.to_dense()
-    torch.testing.assert_close(dense[MASK.to_dense()], 0.98 * transition.values + 0.002)
+    torch.testing.assert_close(dense.flatten(), 0.98 * transition.values + 0.002)
     torch.testing.assert_close(dense.sum(1), torch.ones(10))
     assert dense.argmax(1).tolist() == list(range(10))
 
@@ -83,7 +84,7 @@ def test_a_fixed_transition_is_exactly_forward_correction():
 def test_a_start_value_is_used_and_then_improved():
     criterion = mf.MaskingLoss(MASK, transition=TRUTH)
     start = criterion.transition().values
-    torch.testing.assert_close(start, TRUTH[MASK.to_dense()], rtol=0, atol=1e-3)
+    torch.testing.assert_close(start, TRUTH.flatten(), rtol=0, atol=1e-3)
     step(criterion, *BATCH)
     assert not torch.equal(criterion.transition().values, start)
 
@@ -175,7 +176,7 @@ def test_another_mask_s_state_is_refused_and_leaves_no_trace(other):
         ({"transition": 2 * TRUTH}, ["transition", "sum", "2"]),
         ({"transition": 2 * TRUTH - torch.eye(10) * 2 + torch.eye(10).flip(0)}, ["transition", "negative"]),
         ({"transition": TRUTH * torch.nan}, ["transition", "nan"]),
-        ({"transition": torch.full((10, 10), 0.1)}, ["transition", "support"]),
+        ({"transition": torch.full((10, 10), 0.1), "support": MASK}, ["transition", "support"]),
         ({"transition": torch.eye(9)}, ["transition", "9", "10"]),
         ({"support": mf.Mask.identity(10)}, ["support", "mask"]),
         ({"weight": torch.ones(9)}, ["weight", "9"]),

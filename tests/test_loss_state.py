@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from kit.training import assert_learned_the_same, learned, noisy_batch, step, true_transition
+from kit.training import assert_learned_the_same, learned, noisy_batch, samples_seen, step, true_transition
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import masking_fast as mf
@@ -72,7 +72,9 @@ def test_averaging_a_transition_with_empty_cells():
 
 
 def test_a_start_value_keeps_its_leak_until_there_is_evidence():
-    criterion = mf.MaskingLoss(MASK, transition=mf.Transition(MASK, trained().transition().values, 0.2))
+    criterion = mf.MaskingLoss(
+        MASK, transition=mf.Transition(mf.Mask.full(10), trained().transition().values, 0.2)
+    )
     step(criterion, LOGITS, torch.full_like(TARGET, -100))
     assert criterion.transition().leak == pytest.approx(0.2)
 
@@ -81,7 +83,7 @@ def test_threads_lose_no_sample():
     criterion = mf.MaskingLoss(MASK)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: step(criterion, LOGITS, TARGET), range(300)))
-    assert criterion.counts[-1] == 300 * len(TARGET)
+    assert samples_seen(criterion) == 300 * len(TARGET)
 
 
 def test_a_state_that_overflowed_is_refused():
@@ -116,7 +118,7 @@ def test_a_second_backward_pass_through_the_operator_learns_nothing():
     loss = criterion(logits, TARGET)
     torch.autograd.grad(loss, logits, create_graph=True)
     loss.backward()
-    assert criterion.counts[-1] == len(TARGET)
+    assert samples_seen(criterion) == len(TARGET)
 
 
 def test_masks_first_used_under_a_transform_serve_later_calls():
@@ -140,3 +142,63 @@ def test_settings_may_be_scalar_tensors():
     plain = mf.MaskingLoss(MASK, label_smoothing=0.25, ignore_index=3)
     wrapped = mf.MaskingLoss(MASK, label_smoothing=torch.tensor(0.25), ignore_index=torch.tensor(3))
     assert wrapped(LOGITS, TARGET) == plain(LOGITS, TARGET)
+
+
+def test_a_restored_loss_keeps_to_the_same_schedule():
+    unbroken, restored = mf.MaskingLoss(MASK), mf.MaskingLoss(MASK)
+    for seed in range(40):
+        if seed == 21:
+            restored.load_state_dict(unbroken.state_dict())
+        for criterion in (unbroken, restored):
+            step(criterion, *noisy_batch(true_transition(MASK), seed=seed))
+    torch.testing.assert_close(restored.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+def test_a_fixed_loss_opens_a_learned_state():
+    fixed = mf.MaskingLoss(MASK, learn=False)
+    fixed.load_state_dict(trained().state_dict())
+    assert_learned_the_same(fixed, trained())
+
+
+def test_buffers_that_fsdp_casts_to_16_bits_lose_nothing():
+    cast, plain = trained(), trained()
+    for _ in range(3):
+        for buffer in cast.buffers():
+            buffer.data = buffer.half()
+        torch.testing.assert_close(cast.state_dict(), plain.state_dict())
+        for criterion in (cast, plain):
+            step(criterion, LOGITS.repeat(128, 1), TARGET.repeat(128))
+            step(criterion, LOGITS.repeat(1024, 1), TARGET.repeat(1024))
+    assert samples_seen(cast) == samples_seen(plain) > 40_000
+
+
+def test_buffers_are_made_on_the_device_that_is_asked_for():
+    head = mf.LinearMaskingLoss(4, MASK, device="meta")
+    with torch.device("meta"):
+        criterion = mf.MaskingLoss(MASK)
+    assert all(buffer.is_meta for buffer in [*head.buffers(), *criterion.buffers()])
+
+
+@pytest.mark.parametrize("then", ["used", "filled", "loaded"])
+def test_a_start_value_under_meta_init(then):
+    start = true_transition(MASK)
+    expected = mf.MaskingLoss(MASK, transition=start)
+    with torch.device("meta"):
+        criterion = mf.MaskingLoss(mf.Mask.tridiagonal(10), transition=start)
+    if then == "filled":
+        criterion.to_empty(device="cpu").reset_parameters()
+    elif then == "loaded":
+        step(expected, LOGITS, TARGET)
+        criterion.load_state_dict(expected.state_dict())
+    assert criterion(LOGITS, TARGET) == expected(LOGITS, TARGET)
+
+
+def test_loading_in_place_into_a_state_dict_changes_nothing_until_it_is_accepted():
+    # As torch.distributed.checkpoint.load does.
+    criterion, other = trained(), trained(mf.Mask.column(10, [3])).state_dict()
+    state = criterion.state_dict()
+    for name, tensor in state.items():
+        tensor.copy_(other[name])
+    with pytest.raises(ValueError, match="another mask"):
+        criterion.load_state_dict(state)
+    assert_learned_the_same(criterion, trained())

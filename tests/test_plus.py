@@ -198,7 +198,7 @@ def test_its_state_is_the_teacher_and_a_few_numbers_a_cell():
     with torch.autocast("cpu", torch.bfloat16):
         criterion(model(first), labels, second, 0.9).backward()
     own, models = (sum(x.numel() for x in part.state_dict().values()) for part in (criterion, model))
-    assert own - models < 5 * criterion.criterion.mask.nnz
+    assert own - models < 5 * criterion.criterion.mask.nnz + 11 * 1000
     assert not any(parameter.requires_grad for parameter in criterion.parameters())
 
 

@@ -1,7 +1,10 @@
 """States that a release has saved keep opening. Each format version has one here, as it was written."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from kit.training import distance, learned, noisy_batch, samples_seen, step
 
 import masking_fast as mf
 
@@ -22,8 +25,36 @@ VERSION_1 = {
 def test_version_1():
     criterion = mf.MaskingLoss(mf.Mask.from_pairs([(0, 1)], 2))
     criterion.load_state_dict(VERSION_1)
-    assert criterion.transition().values.tolist() == pytest.approx([0.7422202, 0.2577798, 1.0])
+    assert criterion.transition().values.tolist() == pytest.approx([0.7422202, 0.2577798, 0.0, 1.0])
     assert criterion.transition().leak == pytest.approx(0.02379291)
+
+
+def saved_by_version_1(name):
+    """After 4,500 samples, 30% of whose a's were labelled b, and of whose b's c."""
+    return torch.load(Path(__file__).parent / "stored" / "losses_version_1.pt", weights_only=False)[name]
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["state_dict", "pickle"])
+@pytest.mark.parametrize("name", ["loss", "wide", "head", "fixed"])
+def test_version_1_goes_on_from_what_it_had_learned(name, whole):
+    saved = saved_by_version_1(name)
+    criterion, expected = saved["module"], saved["transition"]
+    if not whole:
+        mask = mf.Mask.from_pairs([(0, 1), (1, 2)], list("abc"))
+        criterion = (
+            mf.LinearMaskingLoss(3, mask) if name == "head" else mf.MaskingLoss(mask, learn=name != "fixed")
+        )
+        criterion.load_state_dict(saved["state"])
+    torch.testing.assert_close(learned(criterion), expected)
+    for seed in range(8):
+        step(criterion, *noisy_batch(expected, 16, seed=seed))
+    assert distance(learned(criterion), expected) < 0.02
+    assert samples_seen(criterion) == (0 if name == "fixed" else 4500 + 8 * 16)
+
+
+def test_version_1_of_another_mask_is_refused():
+    with pytest.raises(ValueError, match="another mask"):
+        mf.MaskingLoss(mf.Mask.from_pairs([(1, 0)], 2)).load_state_dict(VERSION_1)
 
 
 def test_a_later_version_is_refused():

@@ -6,14 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast.audit.flips import LEAST_SAMPLES, Counts
+from masking_fast.audit.flips import Counts
 from masking_fast.data.arrays import class_numbers
 from masking_fast.mask import Classes, Mask
-
-COMMON, RARE = 0.06, 0.03  # rates: a flip is added from the first if surely above the second
-# Of a class's commonest flip. A model that confuses two classes lends each a little of the other's.
-ECHO = 0.5
-DEVIATIONS = 2.0
+from masking_fast.sparse.rates import RARE, common_flips, interval
 
 
 @dataclass(frozen=True)
@@ -41,17 +37,11 @@ class Advice:
 
     @classmethod
     def of(cls, counts: Counts, mask: Mask, by_a_model: bool = False) -> "Advice":
-        samples = counts.samples[counts.true]
-        low, high = _interval(counts.rate, samples)
-        common = (counts.rate >= COMMON) & (counts.rate * samples >= LEAST_SAMPLES) & (low > RARE)
-        if by_a_model:
-            flips = counts.rate * (counts.true != counts.given)
-            commonest = torch.zeros_like(counts.samples).scatter_reduce(0, counts.true, flips, "amax")
-            common &= high >= ECHO * commonest[counts.true]
+        common = common_flips(counts.true, counts.given, counts.rate, counts.samples, by_a_model)
         cells = mask | counts.where(common, mask.num_classes)
         true, given = cells.indices()
         rate, samples = counts.rate_on(cells), counts.samples[true]
-        low, high = _interval(rate, samples)
+        low, high = interval(rate, samples)
         new = ~torch.isin(cells.layout().keys(), mask.layout().keys(), assume_unique=True)
         return cls(cells, rate, low, high, samples, new, (high < RARE) & (true != given))
 
@@ -67,11 +57,3 @@ def advise_from_trusted(true: Any, given: Any, mask: Mask | Classes) -> Advice:
     return Advice.of(
         Counts.of_votes(true, given, torch.ones(len(true), dtype=torch.float64), mask.num_classes), mask
     )
-
-
-def _interval(rate: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-    """Wilson's, which holds at a rate of 0 and for a class with no sample."""
-    square = DEVIATIONS**2
-    reach = DEVIATIONS * (samples * rate * (1 - rate) + square / 4).sqrt()
-    low, high = ((samples * rate + square / 2 + side * reach) / (samples + square) for side in (-1, 1))
-    return low.clamp(min=0), high.clamp(max=1)

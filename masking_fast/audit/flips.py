@@ -8,6 +8,7 @@ from torch import Tensor
 from masking_fast.audit.shortlist import Shortlist
 from masking_fast.backends.rule import LEAST_LEAK
 from masking_fast.mask import Mask
+from masking_fast.sparse.rates import LEAST_SAMPLES
 from masking_fast.transition import Transition
 
 # A class has this share of its samples vote, or more if they are few, but never more than the last.
@@ -15,7 +16,6 @@ SURE_SHARE, AMPLE_VOTERS, MOST_SHARE = 0.2, 200, 0.7
 FAINT = 0.2  # No vote is cast below this share of the top probability of the class, or of the sample.
 CERTAIN = 0.9  # All above it rank first.
 PSEUDO_SAMPLES, ENOUGH_SAMPLES = 3, 60
-LEAST_SAMPLES = 2.5  # A flip seen less often would be little but its own sample's excuse.
 MOST_LEAK = 0.9
 MODEL_ROWS = 10
 

@@ -1,6 +1,7 @@
 """The rule by which MaskingLoss learns. docs/maths.md gives the reason for each part.
 
 Kernels add each batch's votes to the evidence, as `count` specifies. All the rest is in `refresh`.
+A flip's odds are its probability over that of its row's diagonal.
 """
 
 from typing import NamedTuple
@@ -10,80 +11,125 @@ from torch import Tensor
 
 from masking_fast._base.torch_private import is_fake
 from masking_fast.backends.jobs import Votes
+from masking_fast.sparse.grid import Grid, grid_of
 from masking_fast.sparse.layout import Layout
 from masking_fast.transition import Transition
 
-SHARPNESS = 8
+# Counting
+SHARPNESS = 2
 FADE, FADE_OFFSET = 8, 1024
-PSEUDO_COUNTS, TILT_PSEUDO_COUNTS, LEAK_PSEUDO_COUNTS = 40, 2.5, 100
-LEAST_LEAK, START_LEAK, MOST_LEAK = 0.001, 0.02, 0.3
-START_DIAGONAL, OFF_MASK_SHARE, LEAST_LEAD = 10.0, 1e-3, 1.25
-FAINT, TINY = 1e-12, 1e-20
 HASH_FACTOR = 0x61C88647
+TOTALS = 3  # The evidence ends with the leak's votes, their weight, and the number of samples.
+LEAST_LEAK, START_LEAK, MOST_LEAK, LEAK_PSEUDO_COUNTS = 0.001, 0.02, 0.3, 100
+START_DIAGONAL = 10.0
+PSEUDO_COUNTS, PSEUDO_SQUARES = 8, 30  # for each class
+TINY = 1e-30
 
-TOTALS = 3  # after the cells' votes, evidence and counts hold: the leak's votes, their weight, the samples
+# The schedule, in backward passes
+LEAST_GAP, CELLS_PER_PASS, GROWTH = 16, 2**14, 1 / 8
+
+# Each pair is a ramp: the values at which it leaves 0 and reaches 1.
+CLEAR, SURE, STORED, RENAMED = (0.3, 0.6), (0.75, 0.92), (0.6, 0.85), (0.8, 1.1)
+MASK_FITS, MASK_RENAMES, CLASSES_LEARNED = (0.27, 0.47), (0.95, 1.0), (0.4, 0.6)
+STRICTER_FIT = 0.45  # times the clarity, up to a half, is taken off the mask's fit
+MOST_POOLED_ODDS, POOLED_OVER_OWN = 0.7, 3
+STEP, STEP_IF_MASK_FITS = 0.8, 0.25
+ECHO_POWER, SIZE_POWER = 0.4, 3
 
 
 class State(NamedTuple):
-    counts: Tensor  # [nnz + TOTALS]
-    prior: Tensor  # [nnz], each row summing to 1
-    least_tilt: Tensor  # [C]
-    prior_leak: Tensor  # []
-    odds: Tensor  # [nnz]: exp(theta), which unlike theta is finite and so can be averaged
+    columns: Tensor  # [nnz]: s in label order. Kernels read only this and the leak.
     leak: Tensor  # []
-    columns: Tensor  # [nnz]: s in label order
-    evidence: Tensor  # as `count` lays it out
+    evidence: Tensor  # the `Sums` since the last refresh
+    counts: Tensor  # the faded `Sums` before it
+    recent: Tensor  # []: the samples in the counts, faded as they are. The last total does not fade.
+    prior: Tensor  # [nnz]: the odds of a given start's flips, or zeros
+    prior_leak: Tensor  # []
+    alarm: Tensor  # []: 1 when the classes seem renamed to fit the mask, and fading afterwards
+    checked: Tensor  # [nnz + C + 8]: counts of checked labels, which the rule does not read
 
 
-def start(layout: Layout, allowed: Tensor | None, given: Transition | None, learn: bool) -> State:
-    """The state before any sample: `given`, or else a transition that mostly keeps each label."""
-    cells = layout.cells()
-    row_of, diagonal = cells.row_of.long(), cells.diagonal.long()
-    if given is None:
-        on_mask = torch.ones_like(row_of, dtype=torch.bool) if allowed is None else allowed
-        share = torch.where(on_mask, 1.0, OFF_MASK_SHARE).float()
-        share[diagonal] = max(START_DIAGONAL, 2 * int(on_mask.sum()) / layout.classes)
-    else:
-        share = given.values
-    prior = share / row_of.bincount(share.double())[row_of].float()
-
-    flips = prior.index_fill(0, diagonal, 0)
-    top_flip = prior.new_zeros(layout.classes).scatter_reduce(0, row_of, flips, "amax")
-    least_tilt = (LEAST_LEAD * top_flip / prior[diagonal].clamp(min=TINY)).clamp(1e-6, 1)
-    leak = 0.0 if given is None else given.leak
-    leak = min(max(leak or START_LEAK, LEAST_LEAK), MOST_LEAK) if learn else leak
-    counts, prior_leak = prior.new_zeros(layout.nnz + TOTALS), prior.new_tensor(leak)
-    evidence, columns = prior.new_zeros(evidence_size(layout)), columns_of(prior, layout)
-    return State(counts, prior, least_tilt, prior_leak, prior.clone(), prior_leak.clone(), columns, evidence)
+# Losses pickled in format 1 hold a State of six fields, which must unpickle before it is replaced.
+State.__new__.__defaults__ = (None,) * (len(State._fields) - 6)
 
 
-def is_sound(state: State) -> bool:
-    """False for memory that nobody has filled. It waits for a GPU, so it is not asked during a capture."""
-    prior = state.prior
-    if prior.is_meta or is_fake(prior) or (prior.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return True
-    rows_sum_to_one = (prior.sum() / len(state.least_tilt) - 1).abs() < 0.02
-    in_range = [((part >= 0) & (part < torch.inf)).all() for part in state]
-    return bool(torch.stack([rows_sum_to_one, state.leak <= 1, state.odds.sum() > 0, *in_range]).all())
+class Sums(NamedTuple):
+    """Views of the evidence, or of the counts."""
+
+    votes: Tensor  # [nnz]
+    off_support: Tensor  # [C, 2]: each class's votes off the support, in two buckets by a hash of the label
+    squares: Tensor  # [C]: the squares of each class's votes
+    totals: Tensor  # [TOTALS]
+
+    @classmethod
+    def of(cls, flat: Tensor, layout: Layout) -> "Sums":
+        votes, off_support, squares, totals = flat.split(
+            [layout.nnz, 2 * layout.classes, layout.classes, TOTALS]
+        )
+        return cls(votes, off_support.view(-1, 2), squares, totals)
 
 
 def evidence_size(layout: Layout) -> int:
     return layout.nnz + 3 * layout.classes + TOTALS
 
 
-def columns_of(odds: Tensor, layout: Layout) -> Tensor:
-    """s in label order, as kernels read it."""
-    cells = layout.cells()
-    s = odds / odds.new_zeros(layout.classes).index_add_(0, cells.row_of, odds)[cells.row_of]
-    return s[cells.cell]
+def start(layout: Layout, allowed: Tensor | None, given: Transition | None, learn: bool) -> State:
+    """The state before any sample: `given`, or else a transition that mostly keeps each label."""
+    grid, prior = grid_of(layout), torch.zeros(layout.nnz, dtype=torch.float32)
+    if given is None:
+        odds = grid.shaped(prior + (1 if allowed is None else allowed))
+        grid.fill_diagonal_(odds, max(START_DIAGONAL, 2 * int(odds.count_nonzero()) / layout.classes))
+    else:
+        odds = grid.shaped(given.values)
+        prior = grid.fill_diagonal_(odds / grid.of_row(grid.diagonal(odds).clamp(min=1e-3)), 0).flatten()
+    leak = 0.0 if given is None else given.leak
+    leak = min(max(leak or START_LEAK, LEAST_LEAK), MOST_LEAK) if learn else leak
+    return State(
+        columns=columns_of(odds.double(), grid).float(),
+        leak=prior.new_tensor(leak),
+        evidence=prior.new_zeros(evidence_size(layout)),
+        counts=prior.new_zeros(evidence_size(layout)),
+        recent=prior.new_zeros(()),
+        prior=prior,
+        prior_leak=prior.new_tensor(leak),
+        alarm=prior.new_zeros(()),
+        checked=prior.new_zeros(layout.nnz + layout.classes + 8),
+    )
+
+
+def assume_seen(state: State, layout: Layout, sure_samples: Tensor, samples: float) -> None:
+    """Fills the counts as if each class's `sure_samples` had voted for the present transition."""
+    counts, cells = Sums.of(state.counts, layout), layout.cells()
+    counts.votes.copy_(state.columns[cells.place] * sure_samples[cells.row_of])
+    counts.squares.copy_(sure_samples)
+    counts.totals[-1] = samples
+    state.recent.copy_(sure_samples.sum())
+
+
+def is_sound(state: State, classes: int) -> bool:
+    """False for memory that nobody has filled. It waits for a GPU, so it is not asked during a capture."""
+    s = state.columns
+    if s.is_meta or is_fake(s) or (s.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return True
+    rows_sum_to_one = (s.sum() / classes - 1).abs() < 0.02
+    in_range = [((part >= 0) & (part < torch.inf)).all() for part in state]
+    return bool(torch.stack([rows_sum_to_one, state.leak <= 1, *in_range]).all())
+
+
+def columns_of(odds: Tensor, grid: Grid) -> Tensor:
+    """s in label order, from values that are in proportion to it within each row."""
+    return grid.in_label_order(odds / grid.of_row(grid.row_sums(odds)))
+
+
+def next_refresh(last: int, nnz: int) -> int:
+    """The pass after which to refresh: 1, 2, 4, 8, 16, 32, 48 and so on, until the gap is an eighth of the
+    run. A large support waits longer, so that refreshing stays a small share of the time."""
+    return last + max(1, min(last, LEAST_GAP), int(GROWTH * last), nnz // CELLS_PER_PASS)
 
 
 @torch.no_grad()
 def count(votes: Votes, layout: Layout, evidence: Tensor) -> None:
-    """Adds to the sums in `evidence`, which are `[nnz]` the votes for each cell; `[C, 2]` those of each
-    class that fell off the support, in two buckets by a hash of the label; `[C]` the squares of each class's
-    votes; and the TOTALS. csrc/maths/learning.h does the same.
-    """
+    """Adds a batch's votes to the `Sums` in `evidence`. csrc/maths/learning.h does the same."""
     classes, nnz, top, label = layout.classes, layout.nnz, votes.top.long(), votes.label.long()
     cell = top * classes + label
     if nnz < classes**2:
@@ -97,26 +143,117 @@ def count(votes: Votes, layout: Layout, evidence: Tensor) -> None:
     evidence[-TOTALS:] += torch.stack([sureness * votes.leaked, sureness, votes.weight]).sum(1)
 
 
-@torch.no_grad()
-def refresh(state: State, layout: Layout) -> None:
-    """Takes in the evidence and clears it, and writes the new transition."""
-    counts, prior, cells = state.counts, state.prior, layout.cells()
-    evidence = torch.cat([state.evidence[: layout.nnz], state.evidence[-TOTALS:]])
-    state.evidence.zero_()
-    seen = counts[-1] + FADE_OFFSET
-    counts[:-1] *= (seen / (seen + evidence[-1])) ** FADE
-    counts += evidence
-    votes, (leak_votes, leak_weight, _) = counts[:-TOTALS], counts[-TOTALS:]
-    leak = (leak_votes + LEAK_PSEUDO_COUNTS * state.prior_leak) / (leak_weight + LEAK_PSEUDO_COUNTS)
-    state.leak.copy_(leak.clamp(LEAST_LEAK, MOST_LEAK))
+def rates(counts: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """`[nnz]` each cell's share of its row's votes, and `[C]` how many samples each row is worth."""
+    grid = grid_of(layout)
+    tally = _Tally(Sums.of(counts, layout), grid)
+    return (tally.votes / grid.of_row(tally.total + TINY)).flatten(), tally.samples
 
-    total = votes.new_zeros(layout.classes).index_add(0, cells.row_of, votes)
-    diagonal, stay = votes[cells.diagonal], prior[cells.diagonal]
-    stayed, flipped = (diagonal * (1 - stay)).sum(), ((total - diagonal) * stay).sum()
-    tilt = state.least_tilt.clamp(min=(stayed + TILT_PSEUDO_COUNTS) / (flipped + TILT_PSEUDO_COUNTS))
-    known = diagonal / (diagonal + FAINT)  # 0 for a class that the classifier has never suspected
-    tilt = 1 - known + known * tilt
-    pooled = prior.index_put((cells.diagonal,), stay * tilt) / (1 - stay + tilt * stay)[cells.row_of]
-    trust = known * (total.mean() / (total + TINY)).sqrt()
-    state.odds.copy_(PSEUDO_COUNTS * pooled + trust[cells.row_of] * votes)
-    state.columns.copy_(columns_of(state.odds, layout))
+
+@torch.no_grad()
+def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
+    """Takes in the evidence, and writes the new transition. It never waits for the device."""
+    grid, counts = grid_of(layout), Sums.of(state.counts, layout)
+    _take_in(state, counts)
+    leak_votes, leak_weight, _ = counts.totals
+    leak = leak_votes.add(state.prior_leak, alpha=LEAK_PSEUDO_COUNTS) / (leak_weight + LEAK_PSEUDO_COUNTS)
+    torch.clamp(leak, LEAST_LEAK, MOST_LEAK, out=state.leak)
+
+    tally, anchor = _Tally(counts, grid), grid.shaped(state.prior)
+    sure = _ramp((tally.total.sum() / (state.recent + TINY)) ** (1 / SHARPNESS), SURE)
+    held, step = _not_taken_over(tally, grid, sure), torch.full_like(leak, STEP)
+    if allowed is not None or layout.nnz < layout.classes**2:
+        on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
+        pooled, belief = _judge_mask(tally, grid.fill_diagonal_(on_mask, 0), grid, state.alarm)
+        belief = belief * (anchor.amax() == 0)  # A given start says more than the mask does.
+        anchor = anchor.addcmul(on_mask * held.sqrt(), belief * pooled)
+        step = step.add(belief, alpha=STEP_IF_MASK_FITS - STEP)
+
+    odds = tally.flips.add(anchor, alpha=PSEUDO_COUNTS) / grid.of_row(tally.own + PSEUDO_COUNTS)
+    anchor = anchor.minimum(POOLED_OVER_OWN * odds)
+    largest = grid.row_maxima(odds) + TINY
+    # A small flip beside a large one is often the echo of a neighbour's, and one near 1 a renamed class.
+    trusted = (odds / grid.of_row(largest)) ** (ECHO_POWER * (1 - sure)) * (1 - _ramp(odds, RENAMED)) * held
+    target = (odds * trusted / grid.of_row(largest.clamp(min=1))).maximum(anchor).minimum(odds)
+
+    clear = ((tally.clarity - CLEAR[0]) / ((CLEAR[1] - CLEAR[0]) * (1 - sure / 2))).clamp(0, 1)
+    step = (step + sure * (1 - step)) * clear * _ramp(tally.stored_share, STORED) * (1 - state.alarm)
+    state.columns.copy_(columns_of(grid.fill_diagonal_(anchor.lerp(target, step), 1), grid))
+
+
+def _ramp(x: Tensor, ends: tuple[float, float]) -> Tensor:
+    low, high = ends
+    return ((x - low) / (high - low)).clamp_(0, 1)
+
+
+def _take_in(state: State, counts: Sums) -> None:
+    new, samples = state.evidence.clone(), counts.totals[-1] + FADE_OFFSET
+    state.evidence.sub_(new)  # Another thread may be adding to it.
+    older = samples / (samples + new[-1])
+    kept = older**FADE
+    state.counts[:-1].mul_(kept)
+    counts.squares.mul_(kept)  # Twice, so that fading leaves a row's effective sample size alone.
+    state.counts.add_(new)
+    state.recent.mul_(kept).add_(new[-1])
+    state.alarm.mul_(older)
+
+
+class _Tally:
+    """The votes as effective samples: each row is scaled to sum to (Σv)² / Σv²."""
+
+    def __init__(self, counts: Sums, grid: Grid) -> None:
+        self.votes, off_support = grid.shaped(counts.votes), counts.off_support.sum(1)
+        self.total = grid.row_sums(self.votes) + off_support
+        scale = self.total / (counts.squares + TINY)
+        self.samples, seen = self.total * scale, self.votes * grid.of_row(scale)
+        self.own = grid.diagonal(seen)
+        self.flips = grid.fill_diagonal_(seen, 0)
+        by_label = grid.column_sums(self.votes) + TINY
+        self.label_share = by_label / by_label.sum()
+
+        # Sums of squared counts, less the part that is sampling noise. Off the support, the squared
+        # difference of the two buckets estimates that sum (Alon, Matias and Szegedy, 1996).
+        difference = counts.off_support.diff()[:, 0] * scale
+        parts = (self.own, self.own), (self.flips, self.flips), (difference, off_support * scale)
+        sums = torch.stack([(x.square() - noise).sum() for x, noise in parts]).clamp(min=0)
+        own_squares, stored_squares, _ = sums
+        self.flip_squares = sums[1:].sum()
+        self.clarity = own_squares / (sums.sum() + PSEUDO_SQUARES * grid.classes)
+        self.stored_share = (stored_squares + TINY) / (self.flip_squares + TINY)
+
+
+def _not_taken_over(tally: _Tally, grid: Grid, sure: Tensor) -> Tensor:
+    """For each flip, 1 unless it has more of its label's votes than that label's own class has. Then its row
+    may have taken that class over, unless its row's class is simply the larger."""
+    larger = (grid.of_row(tally.label_share) / grid.of_label(tally.label_share)).clamp_(1, 1e3) ** SIZE_POWER
+    own_votes = grid.of_label(grid.diagonal(tally.votes) * (1 + sure) + TINY)
+    return (larger * own_votes / (tally.votes + TINY)).clamp_(max=1)
+
+
+def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tuple[Tensor, Tensor]:
+    """The one value of the odds that fits the mask's flips best, and the belief in it. It raises `alarm`."""
+    samples, share = tally.samples, tally.label_share
+    width, on = grid.row_sums(on_mask), grid.row_sums(tally.flips * on_mask)
+    off = (samples - tally.own - on).clamp_(min=0)
+    # What a classifier that had learned nothing would put on the mask and the diagonal, going by `off`.
+    mask_share = grid.row_sums(on_mask * grid.of_label(share))
+    blind = (off / (1 - share - mask_share).clamp(min=1e-4)).minimum(samples)
+
+    # Least-squares rates for a cell on the mask, off it, and on the diagonal.
+    rows = [samples * width, samples * (grid.classes - 1 - width), on, off, tally.own * width]
+    rows += [blind * mask_share, blind * share * width]
+    on_size, off_size, on_sum, off_sum, own_sum, blind_on, blind_own = (torch.stack(rows) * samples).sum(
+        1
+    ) + TINY
+    on_rate, off_rate = on_sum / on_size, off_sum / off_size
+    excess = (on_rate - off_rate).clamp(min=0)
+    pooled = (excess / (own_sum / on_size - off_rate).clamp(min=1e-4)).clamp(max=MOST_POOLED_ODDS)
+    explained = excess**2 * on_size
+    spread = tally.flip_squares - off_rate * (off_sum + 2 * on_sum - off_rate * on_size)
+    fit = explained / (spread.maximum(explained) + PSEUDO_SQUARES / 10 * grid.classes)
+
+    learned = (own_sum - blind_own).clamp(min=TINY)
+    renamed = _ramp((on_sum - blind_on) / learned, MASK_RENAMES) * _ramp(learned / own_sum, CLASSES_LEARNED)
+    torch.maximum(alarm, renamed * _ramp(fit, MASK_FITS), out=alarm)
+    belief = _ramp(fit.sub(tally.clarity.clamp(max=0.5), alpha=STRICTER_FIT), MASK_FITS)
+    return pooled, belief * (1 - alarm)

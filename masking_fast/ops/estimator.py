@@ -1,8 +1,6 @@
 """A transition that learns by itself: its state, and how that moves, is copied and is saved."""
 
 import copy
-import hashlib
-import json
 import threading
 from collections.abc import Callable
 from operator import itemgetter
@@ -13,13 +11,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from masking_fast._base import torch_private
-from masking_fast.backends import reference, rule
-from masking_fast.mask import Mask
+from masking_fast._base.modules import keeping_dtype
+from masking_fast.backends import rule
+from masking_fast.mask import Classes, Mask
 from masking_fast.ops import checks, learners
+from masking_fast.ops.stamp import Stamp
+from masking_fast.sparse.layout import Layout
+from masking_fast.sparse.rates import common_flips
 from masking_fast.transition import Transition
 
-FORMAT_VERSION = 1
-_HASH = 16  # bytes
+MOST_FULL_CLASSES = 100  # Up to here every flip is stored beside a mask's, so that data can overrule it.
+MOST_CLASSES_WITHOUT_MASK = 2048
+_VERSION_1 = ("counts", "prior", "least_tilt", "prior_leak", "odds", "leak")  # its buffers
 _CPU = torch.device("cpu")
 _parts = itemgetter(*rule.State._fields)
 _updating = threading.Lock()
@@ -30,16 +33,45 @@ class _Snapshots:
     shared = False  # whether those still share the buffers' memory
 
 
+class _Schedule:
+    """The host's count of learning passes. It is no attribute of the module, as those are slow to set."""
+
+    def __init__(self, nnz: int, passes: int = 0) -> None:
+        self.passes, self.due = passes, 0
+        while self.due <= passes:
+            self.due = rule.next_refresh(self.due, nnz)
+
+
+def _is_narrowed(buffer: Tensor, original: Tensor) -> bool:
+    """FSDP casts buffers to 16 bits behind their module's back. Counts would overflow, or stop growing."""
+    comparable = buffer.dtype != original.dtype and buffer.device == original.device
+    return comparable and torch.equal(buffer, original.to(buffer.dtype))
+
+
+def _mask_of(given: Mask | Classes) -> Mask:
+    if isinstance(given, Mask):
+        return given
+    if getattr(given, "ndim", 0) > 1:
+        raise ValueError(f"mask must be a Mask, got {type(given).__name__}; see Mask.from_dense")
+    blank = Mask.identity(given)
+    if blank.num_classes > MOST_CLASSES_WITHOUT_MASK:
+        raise ValueError(
+            f"with no mask every flip is stored, which is done for at most {MOST_CLASSES_WITHOUT_MASK:,} "
+            f"classes, got {blank.num_classes:,}; pass a Mask, such as Mask.from_taxonomy or "
+            "Mask.from_embeddings"
+        )
+    return Mask.full(blank.classes or blank.num_classes)
+
+
 class Estimator(nn.Module):
     """The base of the losses that learn. Its buffers are the fields of `rule.State`."""
 
-    odds: Tensor
     columns: Tensor
     leak: Tensor
 
     def __init__(
         self,
-        mask: Mask,
+        mask: Mask | Classes,
         support: Mask | None,
         transition: Any | None,
         learn: bool,
@@ -47,14 +79,19 @@ class Estimator(nn.Module):
         sync: bool,
     ) -> None:
         super().__init__()
-        checks.support_of(mask, support, _CPU)
-        self._mask, self._support = mask, mask if support is None else support
+        with _CPU:
+            mask = _mask_of(mask)
+            widens = support is None and (learn or transition is None)  # The latter may load a learned state.
+            if widens and mask.nnz < mask.num_classes**2 <= MOST_FULL_CLASSES**2:
+                support = Mask.full(mask.classes or mask.num_classes)
+            checks.support_of(mask, support, _CPU)
+            self._mask, self._support = mask, mask if support is None else support
+            if transition is not None and not isinstance(transition, Transition):
+                transition = Transition.from_dense(transition)
+            self._start = None if transition is None else transition.on(self._support)
         self.learn, self.process_group, self.sync = learn, process_group, sync
-        if transition is not None and not isinstance(transition, Transition):
-            transition = Transition.from_dense(transition)
-        self._start = None if transition is None else transition.on(self._support)
         self._attach()
-        self.reset_parameters()
+        self._begin(torch.get_default_device())
 
     @property
     def mask(self) -> Mask:
@@ -66,19 +103,19 @@ class Estimator(nn.Module):
 
     def reset_parameters(self) -> None:
         """Forgets all that was learned."""
-        self._detach_snapshot()
-        with torch.inference_mode(False):
-            state = rule.start(*checks.support_of(self._mask, self._support, _CPU), self._start, self.learn)
-            if "odds" in self._buffers:
-                state = rule.State._make(buffer.to(self.odds.device) for buffer in state)
-        self._shapes = [buffer.shape for buffer in state]
-        for name, buffer in state._asdict().items():
-            self.register_buffer(name, buffer, persistent=name not in ("columns", "evidence"))
+        self._begin(self.columns.device)
 
     def transition(self) -> Transition:
         """The transition as learned so far."""
-        log_s = reference.log_transition(self.odds.cpu().double().log(), self._support.layout())
-        return Transition(self._support, log_s.exp(), self.leak.item())
+        s = self.columns.cpu()[self._support.layout().cells().place]
+        return Transition(self._support, s, self.leak.item())
+
+    def learned_mask(self) -> Mask:
+        """The flips of the support that are common among recent sure samples, for a person to review."""
+        cells, state = self._support.indices(), rule.State._make(_parts(self._buffers))
+        rate, samples = rule.rates((state.counts + state.evidence).cpu().double(), self._support.layout())
+        common = common_flips(*cells, rate, samples, by_a_model=True)
+        return Mask.from_pairs(cells.T[common], self._mask.classes or self._mask.num_classes)
 
     def extra_repr(self) -> str:
         return f"{self._mask}, learn={self.learn}"
@@ -100,6 +137,25 @@ class Estimator(nn.Module):
             return *learners.snapshot(self._handle, logits.detach(), self._support.nnz), learns
         return *self._snapshot(logits.device), learns
 
+    def _read(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The transition logits and the leak, as the ops take them."""
+        place = self._support.layout(device).cells().place
+        return self.columns.to(device).index_select(0, place).log(), self.leak.to(device, copy=True)
+
+    def _begin(self, device: torch.device, state: rule.State | None = None) -> None:
+        """Makes new buffers, which hold `state` or else the start."""
+        self._detach_snapshot()
+        with torch.inference_mode(False), _CPU:
+            state = state or rule.start(*self._layout(_CPU), self._start, self.learn)
+            for name, buffer in state._asdict().items():
+                self.register_buffer(name, buffer.to(device))
+        self._shapes, self._schedule = [buffer.shape for buffer in state], _Schedule(self._support.nnz)
+
+    def _layout(self, device: torch.device) -> tuple[Layout, Tensor | None]:
+        """The support's, and which of its cells the mask has if that is not all of them."""
+        layout, allowed = checks.support_of(self._mask, self._support, device)
+        return layout, None if self._mask.nnz == layout.nnz else allowed
+
     def _attach(self) -> None:
         self._handle = learners.register(self)
         self._steps: dict[Any, Any] = {}  # planned by `MaskingLoss`, on the present snapshot
@@ -113,20 +169,25 @@ class Estimator(nn.Module):
         if where == [device, *map(Tensor.data_ptr, _parts(buffers))]:
             return state
         self._detach_snapshot()
+        if self.columns.is_meta and device.type != "meta":  # It has learned nothing yet.
+            self._begin(device)
         with torch.inference_mode(False):
             for name, shape in zip(rule.State._fields, self._shapes, strict=True):
                 buffer = buffers[name]
+                if state is not None and _is_narrowed(buffer, kept := getattr(state, name)):
+                    buffer = kept
                 if buffer.shape != shape:
                     raise ValueError(
                         f"the buffer {name} must have shape {list(shape)}, got {list(buffer.shape)}"
                     )
                 buffers[name] = buffer.to(device, torch.float32, copy=buffer.is_inference()).contiguous()
             state = rule.State._make(buffer.detach() for buffer in _parts(buffers))
-        if not rule.is_sound(state):
+        if not rule.is_sound(state, self._mask.num_classes):
             raise ValueError(
                 f"this {type(self).__name__}'s buffers hold no transition, as after to_empty() or a "
                 "from_pretrained() whose file lacks them; call its reset_parameters()"
             )
+        self._layout(device)  # The index is copied now, and not within a CUDA graph's capture.
         self._vetted = [device, *map(Tensor.data_ptr, state)], state
         return state
 
@@ -160,30 +221,40 @@ class Estimator(nn.Module):
             dist.all_reduce(tensor, group=self.process_group)
 
     def _evidence(self, device: torch.device) -> Tensor:
-        evidence = self._state(device).evidence
-        return torch.zeros_like(evidence) if self._synchronises() else evidence
+        state, buffer = self._vetted[1], self._buffers["evidence"]
+        if state is None or state.evidence.data_ptr() != buffer.data_ptr() or buffer.device != device:  # type: ignore[union-attr]
+            state = self._state(device)
+        return torch.zeros_like(state.evidence) if self._synchronises() else state.evidence
 
-    @torch.no_grad()
     def _learn(self, evidence: Tensor) -> None:
-        state = self._state(evidence.device)
-        if evidence is not state.evidence:
+        if evidence is not (pending := self._vetted[1].evidence):
             self._sum_over_ranks(evidence)
-            state.evidence.add_(evidence)
-        with _updating:
-            self._detach_snapshot()
-            rule.refresh(state, self._support.layout(evidence.device))
+            pending.add_(evidence)
+        if self._refresh_is_due(evidence):
+            with _updating:
+                self._refresh(evidence.device)
+
+    def _refresh_is_due(self, evidence: Tensor) -> bool:
+        """Counts a pass. A CUDA graph cannot replay the host's schedule, so it refreshes at every step."""
+        schedule = self._schedule
+        schedule.passes += 1
+        if schedule.passes >= schedule.due:
+            schedule.due = rule.next_refresh(schedule.due, self._support.nnz)
+            return True
+        return evidence.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def _refresh(self, device: torch.device) -> None:
+        state = self._state(device)
+        self._detach_snapshot()
+        rule.refresh(state, *self._layout(device))
 
     # Moving, copying and saving
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Estimator":
-        def keep_dtype(buffer: Tensor) -> Tensor:
-            moved = fn(buffer)
-            return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
-
         for child in self.children() if recurse else ():
             child._apply(fn)
-        super()._apply(keep_dtype, recurse=False)
-        checks.support_of(self._mask, self._support, self.odds.device)  # the index moves too
+        super()._apply(keeping_dtype(fn), recurse=False)
+        self._layout(self.columns.device)  # the index moves too
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -192,6 +263,10 @@ class Estimator(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_steps": {}})
         self._attach()
+        if "odds" in self._buffers:
+            vars(self).pop("_seen", None)
+            old = {name: self._buffers.pop(name) for name in _VERSION_1}
+            self._begin(old["odds"].device, self._migrated(old, self._support))  # type: ignore[union-attr]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Estimator":
         twin = memo[id(self)] = type(self).__new__(type(self))
@@ -200,34 +275,53 @@ class Estimator(nn.Module):
         return twin
 
     def get_extra_state(self) -> Tensor:
-        """The format version, a hash of the mask and the support, and one of the class names or zeros."""
-        cells = hashlib.sha256(self._mask.digest() + self._support.digest()).digest()
-        classes = self._mask.classes
-        names = hashlib.sha256(json.dumps(classes).encode()).digest() if classes else bytes(_HASH)
-        return torch.tensor([FORMAT_VERSION, *cells[:_HASH], *names[:_HASH]], dtype=torch.uint8, device=_CPU)
+        return Stamp.of(self._mask, self._support, self._schedule.passes).tensor()
 
     def set_extra_state(self, state: Tensor) -> None:
-        (version, *theirs), (_, *ours) = state.tolist(), self.get_extra_state().tolist()
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"this loss's state has format version {version}, and this release reads version "
-                f"{FORMAT_VERSION}; upgrade masking-fast"
-            )
-        if theirs[:_HASH] != ours[:_HASH]:
-            raise ValueError(f"this loss's state was saved with another mask or support than {self._mask}")
-        if theirs != ours and any(theirs[_HASH:]) and any(ours[_HASH:]):
-            raise ValueError("this loss's state was saved with a mask of other class names, or another order")
+        stamp = Stamp.read(state)
+        stamp.support_among(self._mask, self._support)
+        self._schedule = _Schedule(self._support.nnz, stamp.passes)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Copies, because torch.distributed.checkpoint writes into them before a state can be refused.
+        for name in () if keep_vars else rule.State._fields:
+            saved, kept = destination[prefix + name], getattr(self._vetted[1], name, None)
+            destination[prefix + name] = (
+                kept if kept is not None and _is_narrowed(saved, kept) else saved
+            ).clone()
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # Whatever is refused is refused before any buffer is overwritten.
-        if (stamp := state_dict.get(f"{prefix}_extra_state")) is not None:
-            self.set_extra_state(stamp)
-        for name in rule.State._fields:
+        for name in {*rule.State._fields, *_VERSION_1}:
             saved = state_dict.get(prefix + name)
             if isinstance(saved, Tensor) and not saved.is_meta and not saved.isfinite().all():
                 raise ValueError(f"the saved {prefix}{name} is not finite; it must be kept in float32")
+        if (saved := state_dict.get(f"{prefix}_extra_state")) is not None:
+            stamp = Stamp.read(saved)
+            # Version 1 stored only the mask's cells, unless it was told otherwise.
+            support = stamp.support_among(self._mask, self._support, *[self._mask] * (stamp.version == 1))
+            if stamp.version == 1:
+                state = self._migrated({name: state_dict.pop(prefix + name) for name in _VERSION_1}, support)
+                state_dict.update({prefix + name: part for name, part in state._asdict().items()})
+                state_dict[f"{prefix}_extra_state"] = Stamp.of(self._mask, self._support).tensor()
+        if self.columns.is_meta:
+            self._begin(_CPU)
         self._detach_snapshot()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self.columns = rule.columns_of(self.odds, self._support.layout(self.odds.device))
+
+    def _migrated(self, old: dict[str, Any], support: Mask) -> rule.State:
+        """From version 1's buffers on `support`: a state that starts from what they had learned."""
+        with _CPU:
+            odds, true = old["odds"].cpu().double(), support.indices()[0]
+            sure_samples, seen = true.bincount(odds), old["counts"][-1].item()
+            learned = Transition(support, odds / sure_samples[true], old["leak"].item()).on(self._support)
+            layout, allowed = self._layout(_CPU)
+            state = rule.start(
+                layout, allowed, learned if seen or not self.learn else self._start, self.learn
+            )
+            if seen:
+                rule.assume_seen(state, layout, sure_samples.float(), seen)
+        return state

@@ -10,12 +10,11 @@ from masking_fast.sparse.layout import Layout
 class Joint:
     """From logits, scores whose softmax is P(y | x, j). Ignored or impossible labels say nothing."""
 
-    def __init__(self, odds: Tensor, leak: Tensor, layout: Layout, ignore_index: int) -> None:
+    def __init__(self, columns: Tensor, leak: Tensor, layout: Layout, ignore_index: int) -> None:
         self.classes, self.ignore_index, cells = layout.classes, ignore_index, layout.cells()
         self.true, self.given = cells.row_of.long(), cells.label_of.long()
-        scale = (1 - leak) / odds.new_zeros(layout.classes).scatter_add(0, self.true, odds)
         floor = leak / layout.classes
-        self.on_cells = floor.addcmul(odds, scale.index_select(0, self.true)).log()
+        self.on_cells = floor.addcmul(columns.index_select(0, cells.place), 1 - leak).log()
         self.elsewhere = floor.log()
         # Asking would wait for the GPU, or break a graph.
         self.all_possible = leak.is_cpu and not torch.compiler.is_compiling() and bool(floor > 0)

@@ -1,11 +1,13 @@
 """`masking-fast train`: read the data, choose the mask, train, and write the results."""
 
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from masking_fast._base.errors import InputError
 from masking_fast.audit import outputs
+from masking_fast.audit.advice import Advice
 from masking_fast.audit.report import NOISY_ACCURACY
 from masking_fast.data.dataset import Dataset
 from masking_fast.data.sources import read_dataset
@@ -24,9 +26,8 @@ from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
 from masking_fast.train.verdict import compare
 from masking_fast.train.warm_start import samples_trained_on
-from masking_fast.transition import Transition
 
-OUTVOTED = 1.1
+NAMED_FLIPS = 5
 RECIPE = [field.name for field in fields(Recipe) if hasattr(Settings, field.name)]
 
 
@@ -82,11 +83,9 @@ def train_in(
         ranks.on_main(lambda: results.save(result, out, _noisy_test(dataset, settings)))
     if audits:
         log(outputs.summary(result.findings, out))
-    if experiment.kind.uses_mask and (outvoted := _outvoted(result.transition)):
-        log(
-            f"note: {len(outvoted):,} class(es), such as {dataset.classes[outvoted[0]]}, seem to get "
-            "another's label more often than their own. They may have exchanged names: check the mask"
-        )
+    if experiment.kind.uses_mask:
+        for note in _mask_notes(result.findings.advice, dataset.classes, experiment.task.mask is not None):
+            log(f"note: {note}")
     if result.learned_mask is not None:
         log(f"the learned mask is in {out / MASK}: review it, and hand it to --mask in a new run")
     return result.metrics
@@ -163,11 +162,21 @@ def _noisy_model(place: Path, dataset: Dataset, settings: Settings, loader: Load
     return stored
 
 
-def _outvoted(transition: Transition) -> list[int]:
-    """The classes with a flip that is clearly commoner than their own label."""
-    true, given = transition.support.indices()
-    own = transition.values[true == given]
-    return true[transition.values > OUTVOTED * own[true]].unique().tolist()
+def _mask_notes(advice: Advice, classes: list[str], has_mask: bool) -> Iterator[str]:
+    """What the run's audit of its own labels says against the mask, and against the classes' names."""
+    true, given = advice.cells.indices()
+    if has_mask and len(cells := advice.add.nonzero()[:, 0]):
+        worst = cells[advice.low[cells].argsort(descending=True)[:NAMED_FLIPS]]
+        flips = (f"{classes[true[i]]} -> {classes[given[i]]} ({advice.rate[i]:.0%})" for i in worst)
+        yield (
+            f"the data shows {len(cells):,} flip(s) that the mask lacks: {', '.join(flips)}"
+            f"{', …' * (len(cells) > NAMED_FLIPS)}. See report.html; advice.csv allows them"
+        )
+    if len(outvoted := true[advice.low > advice.high[true == given][true]].unique()):
+        yield (
+            f"{len(outvoted):,} class(es), such as {classes[outvoted[0]]}, seem to get another's label more "
+            "often than their own. They may have exchanged names: check the mask"
+        )
 
 
 def _summary(experiment: Experiment) -> list[str]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from masking_fast.backends.reference import log_transition
 from masking_fast.mask import Mask
-from masking_fast.plus import MOST_FULL_CLASSES
+from masking_fast.ops.estimator import MOST_FULL_CLASSES
 from masking_fast.transition import Transition
 
 SAMPLED_PER_ROW = 8

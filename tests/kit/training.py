@@ -35,6 +35,12 @@ def learned(criterion):
     return criterion.transition().to_dense().cpu()
 
 
+def samples_seen(state):
+    """By a loss, or its state_dict."""
+    state = state if isinstance(state, dict) else state.state_dict()
+    return float(state["counts"][-1] + state["evidence"][-1])
+
+
 def snapshot(criterion):
     return {name: value.clone() for name, value in criterion.state_dict().items()}
 

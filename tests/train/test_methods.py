@@ -17,15 +17,15 @@ from kit.trainer import (
     write_class_folders,
 )
 
+from masking_fast.audit.advice import advise_from_trusted
 from masking_fast.mask import Mask
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.methods import mean_teacher, method_class, vat
-from masking_fast.train.run import train_in
+from masking_fast.train.run import _mask_notes, train_in
 from masking_fast.train.settings import Settings
 from masking_fast.train.task import set_task
-from masking_fast.transition import Transition
 
 
 def method_for(name, classes=5):
@@ -220,23 +220,36 @@ def test_the_mentor_goes_on_from_the_one_threshold_of_version_0_1():
     assert method.threshold.tolist() == [1.5] * 3
 
 
-def test_masking_plus_learns_a_mask_in_its_one_run(tmp_path):
+@pytest.mark.parametrize("method", ["masking", "masking-plus"])
+def test_a_mask_is_learned_in_the_one_run(tmp_path, method):
     data = in_memory(1800, 4, test_count=90)
     flipped = (data.train.labels == 0) & (torch.arange(1800) % 9 == 0)
     data = replace(data, train=data.train.relabelled(data.train.labels + flipped))
-    settings = Settings(method="masking-plus", model="tiny-cnn", epochs=3, batch_size=100, learning_rate=0.01)
+    settings = Settings(method=method, model="tiny-cnn", epochs=3, batch_size=100, learning_rate=0.01)
     assert train_in(tmp_path, data, settings, loader())["test_accuracy"] > 0.95
     assert Mask.from_file(tmp_path / "mask.csv", data.classes) == Mask.from_pairs([("a", "b")], data.classes)
     assert not (tmp_path / "proposal").exists()
 
 
-@pytest.mark.parametrize(("own", "noted"), [(0.3, True), (0.6, False)])
-def test_a_run_says_when_classes_may_have_exchanged_names(tmp_path, monkeypatch, own, noted):
-    learned = Transition.from_dense([[1, 0, 0], [0, own, 1 - own], [0, 0, 1]])
-    monkeypatch.setattr(method_class("masking"), "transition", lambda self: learned)
-    options = "--mask", "full", "--epochs", 1, "--model", "tiny-cnn"
-    said = succeed("train", write_class_folders(tmp_path / "data"), "--out", tmp_path / "run", *options)
-    assert ("1 class(es), such as c1" in said) == noted
+@pytest.mark.parametrize("flip_is_allowed", [False, True])
+def test_a_run_names_the_flips_that_its_mask_lacks(tmp_path, flip_is_allowed):
+    data = in_memory(1800, 4, test_count=90)
+    flipped = (data.train.labels == 0) & (torch.arange(1800) % 9 == 0)
+    data = replace(data, train=data.train.relabelled(data.train.labels + flipped))
+    Mask.from_pairs([("a", "b") if flip_is_allowed else ("b", "a")], data.classes).to_file(tmp_path / "m.csv")
+    settings = Settings(
+        mask=str(tmp_path / "m.csv"), model="tiny-cnn", epochs=3, batch_size=100, learning_rate=0.01
+    )
+    said, reader = [], loader()
+    reader.progress.console.print = said.append
+    assert train_in(tmp_path / "run", data, settings, reader)["test_accuracy"] > 0.95
+    assert any("1 flip(s) that the mask lacks: a -> b" in line for line in said) != flip_is_allowed
+
+
+@pytest.mark.parametrize(("own", "noted"), [(30, True), (60, False)])
+def test_a_run_says_when_classes_may_have_exchanged_names(own, noted):
+    advice = advise_from_trusted([1] * 100, [1] * own + [2] * (100 - own), 3)
+    assert any("1 class(es), such as b" in note for note in _mask_notes(advice, list("abc"), False)) == noted
 
 
 def test_masking_plus_has_a_mask_proposed_where_not_every_flip_is_stored(tmp_path, monkeypatch):

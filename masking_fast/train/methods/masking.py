@@ -1,14 +1,17 @@
-"""MASKING: one run with `MaskingLoss`, which learns the transition on the mask as it goes."""
+"""MASKING: one run with `MaskingLoss`, which learns the transition as it goes."""
 
 from torch import Tensor
 
 from masking_fast.loss import MaskingLoss
+from masking_fast.mask import Mask
+from masking_fast.ops.estimator import MOST_CLASSES_WITHOUT_MASK
 from masking_fast.train.method import Method, Task
 from masking_fast.transition import Transition
 
 
 class Masking(Method):
     uses_mask = True
+    learns_mask_up_to = MOST_CLASSES_WITHOUT_MASK
     capturable = True
 
     def __init__(self, task: Task) -> None:
@@ -17,7 +20,7 @@ class Masking(Method):
 
     @staticmethod
     def build_criterion(task: Task) -> MaskingLoss:
-        return MaskingLoss(task.require_mask(), transition=task.start)
+        return MaskingLoss(task.mask or task.dataset.classes, transition=task.start)
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.criterion(logits, labels)
@@ -28,6 +31,9 @@ class Masking(Method):
 
     def transition(self) -> Transition:
         return self.criterion.transition()
+
+    def learned_mask(self) -> Mask | None:
+        return self.criterion.learned_mask() if self.task.mask is None else None
 
 
 METHOD = Masking

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from masking_fast import plus
 from masking_fast.mask import Mask
+from masking_fast.ops.estimator import MOST_CLASSES_WITHOUT_MASK
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.method import Method
 from masking_fast.transition import Transition
@@ -14,7 +15,7 @@ from masking_fast.transition import Transition
 
 class MaskingPlus(Method):
     uses_mask = True
-    learns_mask_up_to = plus.MOST_FULL_CLASSES
+    learns_mask_up_to = MOST_CLASSES_WITHOUT_MASK
     views = 2
     capturable = True
 

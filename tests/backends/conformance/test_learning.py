@@ -41,13 +41,15 @@ def frozen_gradient(criterion, logits, target):
 
 
 def learn_beside_the_reference(backend, mask, batches, **options):
+    options = {"support": mask} | options
     actual, expected = mf.MaskingLoss(mask, **options), mf.MaskingLoss(mask, **options)
     for logits, target in batches:
         results = step(actual, logits.to(backend.device), target.to(backend.device))
         with mf.backend("reference"):
             loss, gradient = step(expected, logits.float(), target)
         torch.testing.assert_close(results, (loss, gradient.to(logits.dtype)), check_device=False)
-    assert_learned_the_same(actual, expected, rtol=1e-4)
+    torch.testing.assert_close(actual.counts.cpu(), expected.counts, rtol=1e-4, atol=1e-7)
+    torch.testing.assert_close(learned(actual), learned(expected), rtol=0, atol=1e-4)
     assert not torch.equal(learned(actual), learned(mf.MaskingLoss(mask, **options)))
 
 
@@ -221,4 +223,4 @@ def test_a_first_call_under_inference_mode(backend, batch, after_one_step):
         criterion(*batch)
     step(criterion, *batch)
     assert_same_bits(snapshot(criterion), snapshot(after_one_step))
-    assert criterion.odds.device.type == backend.device
+    assert criterion.columns.device.type == backend.device

@@ -46,7 +46,7 @@ def test_under_autocast_and_a_loss_scale(dtype, width, tolerance):
     expected = gradients(lambda x: criterion(linear(x), target), linear, features)
     forward = torch.autocast("cuda", dtype, enabled=dtype != torch.float32)(lambda x: fused(x, target))
     assert_near(gradients(forward, fused.linear, features, 2.0**14), expected, tolerance)
-    assert_near([fused.odds], [criterion.odds], tolerance)
+    assert_near([fused.columns], [criterion.columns], tolerance)
 
 
 def test_a_compiled_head_and_its_likeliest_classes():
@@ -74,4 +74,4 @@ def test_a_sharded_head_on_one_rank(one_rank):
     assert_near(losses[:1], losses[1:], 1e-5)
     actual = [parameter.grad.full_tensor() for parameter in sharded.parameters()]
     assert_near(actual, [parameter.grad for parameter in linear.parameters()], 1e-4)
-    assert_near([sharded.odds], [criterion.odds], 1e-4)
+    assert_near([sharded.columns], [criterion.columns], 1e-4)

@@ -78,7 +78,10 @@ def test_a_graph_learns_from_each_replay():
         logits.copy_(new_logits)
         target.copy_(new_target)
         graph.replay()
-    assert_learned_the_same(criterion, taught(data), rtol=1e-4)
+    # A graph refreshes the transition at every step, and eager steps only now and then.
+    expected = taught(data)
+    assert criterion.counts[-1] == expected.counts[-1]
+    assert criterion.transition().distance(expected.transition()) < 0.05
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
