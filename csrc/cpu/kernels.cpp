@@ -15,7 +15,14 @@ namespace {
 
 static_assert(sizeof(RowState<float>) == kSavedPerRow * sizeof(float));
 
-enum class Kernel { kHard, kPixels, kShortRows, kSoft, kDense };
+// Those for a normalised job alone save no state for a row: a backward pass with work to do runs them again.
+enum class Kernel {
+  kHard,       // hard_forward.h and hard_backward.h: hard targets
+  kPixels,     // pixels.h: normalised, with hard targets and [B, C, ...] logits
+  kShortRows,  // hard_lanes.h: normalised, with hard targets and few classes
+  kSoft,       // soft.h and mixup.h: normalised, with soft or smoothed targets
+  kDense,      // dense.h: a theta, with soft or smoothed targets
+};
 
 Kernel kernel_for(const Elbo& elbo) {
   if (elbo.model.rows == 0) return Kernel::kHard;  // its addresses are null

@@ -138,18 +138,18 @@ class SoftTile {
     const Target target = elbo_.target;
     float classes = float(classes_), other = target.smoothing / classes;
     Vec own = targets.mass * (1.f - target.smoothing), at_label = 0.f;
-    Ints ahead = targets.labels;
+    Ints to_label = targets.labels;
     SumOfLogs logs;
     Total weighted_logs;
     Vec kept = each_label_square(inverse_sum, [&](int64_t begin, int width, auto take) MF_LAMBDA {
       Vec sum = 0.f;
-      for (int i = 0; i < width; ++i, ahead -= 1)
+      for (int i = 0; i < width; ++i, to_label -= 1)
         take(i, [&](Vec emitted, Vec likelihood) MF_LAMBDA {
           Vec weight = kWeighted ? other * target.weight[begin + i] : other;
           if constexpr (kWeighted) sum += weight * log(likelihood);
           else logs.add(likelihood);
-          at_label = ahead == 0 ? emitted.v : at_label.v;
-          return Vec(ahead == 0 ? (weight + own).v : weight.v);
+          at_label = to_label == 0 ? emitted.v : at_label.v;
+          return Vec(to_label == 0 ? (weight + own).v : weight.v);
         });
       if (kWeighted) weighted_logs += sum;
       else if (begin % 65536 == 65536 - kLanes) weighted_logs += other * std::exchange(logs, {}).sum();

@@ -83,8 +83,8 @@ class Chunk {
     if (term.weight == 0) return;
     scale /= support_.classes;
     flat([&](int64_t i) MF_LAMBDA {
-      Vec slope = structure_cost_slope(load(s + i), side(term, i), term.tempering);
-      store(work + i, load(work + i) + scale * slope * load(s + i));
+      Vec grad_s = structure_cost_slope(load(s + i), side(term, i), term.tempering);
+      store(work + i, load(work + i) + scale * grad_s * load(s + i));
     });
   }
 
