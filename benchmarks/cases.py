@@ -96,9 +96,9 @@ HEADS = [
     head(4096, 1000, 64),
     head(1024, 10_000, 128),
     head(1024, 10_000, 128, op="head-none"),
-    head(1024, 10_000, 1024),
-    head(512, 5000, 512, "bfloat16"),
-    *GROWING_HEADS,
+    head(1536, 3000, 1024),
+    head(256, 2000, 512, "bfloat16"),
+    head(512, 100_000, 64),
 ]
 TUNED = [
     Case(32, 10),

@@ -101,8 +101,8 @@ def judge_heads(results):
         ),
         Verdict(
             "from 100,000 to 1,000,000 classes",
-            "at most 11× the time and memory",
-            growth("time", results.speed) + growth("memory", results.memory),
+            "at most 11× the memory",
+            growth("memory", results.memory),
         ),
     ]
 

@@ -31,7 +31,7 @@ _HUGE_PAGES_FROM = 2**20  # elements
 _THREADS_FROM = 2**12  # logits and cells; with fewer, a pass keeps the GIL too
 _CPU = torch.device("cpu")
 with lasting():
-    _new_empty = torch.empty((), dtype=torch.float32, device=_CPU).new_empty  # It parses no keywords.
+    _SCALAR = torch.zeros((), dtype=torch.float32, device=_CPU)
 
 _BUILDS = dict(_kernels.builds())
 _in_use = next(iter(_BUILDS))
@@ -99,14 +99,19 @@ class _Passes:
         self._forward, self._backward = _kernels.elbo_passes(packing.elbo(job), rule.SHARPNESS, threads)
         self._constants = job.theta, job.leak, job.weight, options  # The plan has only their addresses.
         self._reduced, self._saved_size = bool(options.reduction), saved_size(job)
-        self._loss_shape = () if options.reduction else job.target.shape[: job.logits.dim() - 1]
+        # A small step is bound by the code that it must fetch, and autograd runs `empty_like` anyway. So every
+        # fresh tensor comes from that, through a template that holds no memory.
+        self._loss = (
+            _SCALAR if options.reduction else _SCALAR.expand(job.target.shape[: job.logits.dim() - 1])
+        )
+        self._saved = _SCALAR.expand(self._saved_size)
         small = size < _HUGE_PAGES_FROM and job.logits.is_contiguous()
         self._empty_like = torch.empty_like if small else empty_like
 
     def forward(
         self, logits: Tensor, target: Tensor, guess: Tensor | None = None, buffer: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        loss, saved = _new_empty(self._loss_shape), _new_empty(self._saved_size)
+        loss, saved = torch.empty_like(self._loss), torch.empty_like(self._saved)
         if buffer is None and guess is not None:
             buffer = self._empty_like(logits)
         self._forward(logits, target, saved, guess, buffer, loss)
