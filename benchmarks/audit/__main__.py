@@ -76,16 +76,16 @@ def speed():
     given = synthetic(*chances.shape, chances)
     calls = {
         "`audit_labels`": lambda: mf.audit_labels(chances, given).suspects,
-        "`find_label_issues`, its own choice of processes": lambda: find_label_issues(given, chances),
-        "`find_label_issues`, one process": lambda: find_label_issues(given, chances, n_jobs=1),
+        "`find_label_issues`": lambda: find_label_issues(given, chances, n_jobs=1),
     }
-    print_head("50,000 × 1,000", "seconds, best of 3")
-    for name, call in calls.items():
-        seconds = []
-        for _ in range(3):
-            start, _ = time.perf_counter(), call()
-            seconds.append(time.perf_counter() - start)
-        print_row(name, f"{min(seconds):.2f}")
+    torch.set_num_threads(1)
+    seconds = {name: [] for name in calls}
+    for name, call in [*calls.items()] * 9:
+        start, _ = time.process_time(), call()
+        seconds[name].append(time.process_time() - start)
+    print_head("50,000 × 1,000", "CPU seconds on one thread, best of 9", "median")
+    for name, times in seconds.items():
+        print_row(name, f"{min(times):.2f}", f"{np.median(times):.2f}")
 
 
 def memory():

@@ -75,10 +75,10 @@ def run_audit(
             scores, given, flips, trained_with=trained_with, classes=classes, checked=true
         )
         outputs.save(findings, out, Subject(labels.name, classes, samples, picture, partial(_texts, table)))
-    advice = findings.advice
+    added, dropped = int(findings.advice.add.sum()), int(findings.advice.drop.sum())
     return "".join(f"note: {note}\n" for note in (table.notes if table else ())) + (
         f"{len(findings.suspects):,} labels: {outputs.summary(findings, out)}\n"
-        f"advice: allow {int(advice.add.sum()):,} more flips, and drop {int(advice.drop.sum()):,}\n"
+        f"advice: allow {added:,} more flips, and drop {dropped:,}\n"
         f"saved in {out}: {', '.join(outputs.FILES)}"
     )
 

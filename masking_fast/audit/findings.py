@@ -21,7 +21,8 @@ from masking_fast.mask import Classes, Mask
 from masking_fast.transition import Transition
 
 CROSS_ENTROPY, MASKING = "cross-entropy", "masking"
-ROUNDS = 3  # Undoing a transition sharpens the votes for the next.
+# Undoing a transition sharpens the votes for the next, until it moves by less than this total variation.
+MOST_ROUNDS, SETTLED = 3, 0.005
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def audit_labels(
             raise InputError(f"the outputs have {width:,} classes, and {name} {other.num_classes:,}")
     if len(outputs.shape) > 2:
         labels = labels.ravel()
-    names, count = blank.classes or (mask and mask.classes), math.prod(outputs.shape) // width
+    names, count = blank.classes or (mask or blank).classes, math.prod(outputs.shape) // width
     if labels.dtype.kind in "OU" and labels.ndim == 1:
         labels = _numbered(labels.tolist(), names)
     given = class_numbers("labels", labels, count, width, padded=True)
@@ -174,19 +175,22 @@ def examine(
 ) -> Findings:
     """`of_labels`: the model predicts the given label. `seen`: it has trained on the checked rows."""
     count, given, beliefs = identity.num_classes, outputs.classes[0].clone(), outputs
-    for _ in range(ROUNDS if of_labels else 1):
+    undone = None
+    for _ in range(MOST_ROUNDS):
         voters = Voters.of(beliefs, count)
         counts = Counts.of_votes(voters.true, given[voters.sample], voters.votes, count)
         evidence = counts.topped_up(voters, outputs) if of_labels else counts
         transition = evidence.transition(mask, identity.classes or count)
-        if of_labels:
-            beliefs = undo(outputs, transition)
+        if not of_labels or (undone is not None and transition.distance(undone) < SETTLED):
+            break
+        beliefs, undone = undo(outputs, transition), transition
     suggested, own_score, of_suggested = _suspicions(beliefs, transition)
 
     checked = torch.full_like(given, PADDING) if checked is None else checked
     is_checked, score, rows = checked != PADDING, own_score, given[:0]
     is_wrong = is_checked & (checked != given)
-    wrong_share = share.from_outputs(score, of_suggested, is_checked, is_wrong)
+    against = outputs.probabilities[1] > 2 * outputs.probabilities[0]  # Flat outputs show nothing.
+    wrong_share = share.from_outputs(score, of_suggested * against, is_checked, is_wrong)
     if (sample := sampling.find_sample(is_checked, is_wrong, score, given, seen)) is not None:
         answered = is_checked[sample.rows]
         rows = sample.rows[answered]

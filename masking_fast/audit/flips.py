@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ FAINT = 0.2  # No vote is cast below this share of the top probability of the cl
 CERTAIN = 0.9  # All above it rank first.
 PSEUDO_SAMPLES, ENOUGH_SAMPLES = 3, 60
 MOST_LEAK = 0.9
+CELLS_A_VOTE = 8  # With fewer, a count in every cell is faster than sorting the votes.
 MODEL_ROWS = 10
 
 
@@ -36,8 +38,9 @@ class Voters(NamedTuple):
         size = true.bincount(chance, classes)
         voters = (SURE_SHARE * size).clamp(min=AMPLE_VOTERS).minimum(MOST_SHARE * size).clamp(min=1)
         surest = chance.new_zeros(classes).scatter_reduce(0, true, chance, "amax")
-        in_the_running = beliefs.probabilities >= FAINT * beliefs.probabilities.amax(0)
-        nearness = (beliefs.probabilities / surest[beliefs.classes]).where(in_the_running, 0)
+        floor = FAINT * beliefs.probabilities.amax(0)
+        nearness = (chance / surest.index_select(0, true)).view_as(beliefs.classes)
+        nearness *= beliefs.probabilities >= floor
         (kept,) = (nearness >= nearness.amax(0).clamp(min=FAINT)).flatten().nonzero().T
         true, chance = true[kept], chance[kept].clamp(max=CERTAIN)
         keys, order = (true << 32 | (1 - chance).view(torch.int32)).sort()
@@ -59,10 +62,9 @@ class Counts(NamedTuple):
 
     @classmethod
     def of_votes(cls, true: Tensor, given: Tensor, votes: Tensor, classes: int) -> "Counts":
-        keys, cell = (true * classes + given).unique(return_inverse=True)
+        keys, sums = _summed(true * classes + given, votes, classes**2)
         total, squares = (true.bincount(weights, classes) for weights in (votes, votes**2))
-        rate = cell.bincount(votes) / total[keys // classes]
-        return cls(keys // classes, keys % classes, rate, (total**2 / squares).nan_to_num(0))
+        return cls(keys // classes, keys % classes, sums / total[keys // classes], (total**2 / squares).nan_to_num(0))
 
     @classmethod
     def of_checked(
@@ -94,13 +96,12 @@ class Counts(NamedTuple):
         true, sample, votes = (column[lacking[voters.true] > 0] for column in voters)
         if not len(true):
             return self
-        shares = (
-            lacking[true] * votes / true.bincount(votes, classes)[true] * outputs.probabilities[:, sample]
-        )
-        expected = true.expand_as(shares), outputs.classes[:, sample], shares
-        seen = self.true, self.given, self.rate * self.samples[self.true]
-        true, given, votes = (torch.cat([a, b.flatten()]) for a, b in zip(seen, expected, strict=True))
-        return self.of_votes(true, given, votes, classes)._replace(samples=self.samples + lacking)
+        labels, chances = (column.index_select(1, sample) for column in outputs)
+        expected = (lacking / true.bincount(votes, classes))[true] * votes * chances
+        cells = torch.cat([self.true * classes + self.given, (true * classes + labels).flatten()])
+        keys, sums = _summed(cells, torch.cat([self.rate * self.samples[self.true], expected.flatten()]), classes**2)
+        true = keys // classes
+        return Counts(true, keys - true * classes, sums / true.bincount(sums)[true], self.samples + lacking)
 
     def rate_on(self, mask: Mask) -> Tensor:
         true, given = mask.indices()
@@ -121,6 +122,16 @@ class Counts(NamedTuple):
         leak = float(outside) / max(1 - support.nnz / count**2, 1 / count)
         values = seen / true.bincount(seen)[true]
         return Transition(support, values, min(max(leak, LEAST_LEAK), MOST_LEAK))
+
+
+def _summed(cells: Tensor, votes: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The cells that have votes, in ascending order, and the sum of each."""
+    if size > CELLS_A_VOTE * len(cells):
+        keys, place = cells.unique(return_inverse=True)
+        return keys, place.bincount(votes)
+    sums = cells.bincount(votes)
+    keys = torch.from_numpy(np.flatnonzero(sums.numpy() > 0))  # several times as fast as torch's
+    return keys, sums[keys]
 
 
 def lookup(keys: Tensor, values: Tensor, wanted: Tensor) -> Tensor:

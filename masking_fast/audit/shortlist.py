@@ -1,5 +1,6 @@
 """The few likeliest classes of each sample, which is all that an audit keeps of a model's outputs."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ _CHUNK = 2**20  # numbers, which stay in cache
 _SUM_TOLERANCE = 0.02
 _WHOLES = (100, 255, 1000, 65535)  # Probabilities come on these scales too.
 _ROUNDING = 1e-6  # how far below 0 it can leave a probability, as in 1 - p - q
-_LEAST_LOG = -45.0  # which keeps products of probabilities clear of slow, subnormal floats
+_LEAST_LOG, _LEAST_CHANCE = -80.0, 3e-20  # These keep exponentials and products clear of slow subnormals.
+_VECTOR = 32  # Rows of a multiple of this many floats are reduced fastest.
 
 
 class Shortlist(NamedTuple):
@@ -28,14 +30,16 @@ class Shortlist(NamedTuple):
     @classmethod
     def of_logits(cls, logits: Tensor, labels: Tensor) -> "Shortlist":
         """Overwrites `logits`."""
-        given = logits.gather(1, labels[:, None])
-        others, classes = chunks.top_k(
-            logits.scatter_(1, labels[:, None], -torch.inf), min(LENGTH, logits.shape[1]) - 1
-        )
-        shift = torch.maximum(given, others[:, :1])
-        total = logits.sub_(shift).clamp_(min=_LEAST_LOG).exp_().sum(1, keepdim=True) + (given - shift).exp()
-        probabilities = (torch.cat([given, others], 1) - shift).clamp(min=_LEAST_LOG).exp() / total
-        return cls(torch.cat([labels[:, None], classes], 1).T, probabilities.T)
+        weights = logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=_LEAST_LOG).exp_()
+        return cls.of_weights(weights, weights.sum(1), labels)
+
+    @classmethod
+    def of_weights(cls, weights: Tensor, total: Tensor, labels: Tensor) -> "Shortlist":
+        """From float32 probabilities on any scale, and each row's sum."""
+        likeliest = _largest(weights, min(LENGTH, weights.shape[1]))
+        passed = (likeliest[:, :-1] == labels[:, None]).cumsum(1) > 0
+        classes = torch.cat([labels[:, None], likeliest[:, 1:].where(passed, likeliest[:, :-1])], 1)
+        return cls(classes.T, (weights.gather(1, classes) / total[:, None]).clamp_(min=_LEAST_CHANCE).T)
 
     def in_order(self, rows: Tensor) -> "Shortlist":
         """`rows` says which sample each of the present ones is."""
@@ -59,30 +63,64 @@ def shortlist(outputs: Any, labels: Tensor, axis: int = 1) -> Shortlist:
             rows, part = rows[kept], part[kept]
         if not len(rows):
             continue
-        least, most = part.aminmax()
-        if not (least.isfinite() and most.isfinite()):
-            if len(odd := rows[~part.amax(1).isfinite()]):
-                raise InputError(f"the outputs are not finite in row {int(odd[0])}")
-            part.clamp_(min=torch.finfo(part.dtype).min)  # -inf rules a class out.
         if whole is None:
-            whole, rounded = _scale(part, outputs) if least >= -_ROUNDING else (0, False)
-        if whole:
-            if len(odd := rows[~_sums_to(part, whole, rounded) | (part.amin(1) < -_ROUNDING)]):
-                raise InputError(
-                    f"the outputs look like probabilities, but row {int(odd[0])} is no distribution"
-                )
-            (part.div_(part.sum(1, keepdim=True)) if rounded else part).clamp_(min=1e-30).log_()
-        parts.append(Shortlist.of_logits(part, labels[rows]))
+            _require_finite(part, rows)
+            whole, rounded = _scale(part, outputs) if part.min() >= -_ROUNDING else (0, False)
+        if not whole:
+            _require_finite(part, rows)
+            parts.append(Shortlist.of_logits(part.clone(), labels[rows]))
+            continue
+        total = part.sum(1)
+        if len(odd := rows[~_near(total, whole, rounded * part.shape[1]) | (part.amin(1) < -_ROUNDING)]):
+            _require_finite(part, rows)
+            raise InputError(f"the outputs look like probabilities, but row {int(odd[0])} is no distribution")
+        parts.append(Shortlist.of_weights(part, total, labels[rows]))
     return Shortlist.join(parts)
 
 
+def _largest(weights: Tensor, k: int) -> Tensor:
+    """The columns of `weights.topk(k, 1)`, several times as fast. No weight may be negative.
+
+    Fold a row into a table: its k largest lie in the k columns with the largest maxima.
+    """
+    classes = weights.shape[1]
+    width = (math.isqrt(classes * k) // _VECTOR + 1) * _VECTOR
+    if classes < 2 * width:
+        return _by_sorting(weights, k)
+    end = classes // width * width
+    maxima = weights[:, :end].unflatten(1, (-1, width)).amax(1)
+    maxima[:, : classes - end].clamp_(min=weights[:, end:])
+    columns = (_by_sorting(maxima, k)[:, None] + torch.arange(0, classes, width)[:, None]).flatten(1)
+    past_the_end = columns[:, -k:] >= classes
+    columns[:, -k:].masked_fill_(past_the_end, 0)
+    candidates = weights.gather(1, columns)
+    candidates[:, -k:].masked_fill_(past_the_end, -torch.inf)
+    return columns.gather(1, _by_sorting(candidates, k))
+
+
+def _by_sorting(weights: Tensor, k: int) -> Tensor:
+    """NumPy sorts integers with SIMD. Positive floats sort as their bits do, and the last bits can carry the
+    column, which at worst exchanges weights that agree to three or four digits."""
+    width = weights.shape[1]
+    bits = (1 << width.bit_length()) - 1
+    keys = (weights.view(torch.int32) | bits).sub_(torch.arange(width, dtype=torch.int32))
+    keys.numpy().sort()
+    return (~keys[:, -k:].flip(1) & bits).long()
+
+
+def _require_finite(part: Tensor, rows: Tensor) -> None:
+    """-inf may rule a class out, but not all of them."""
+    if len(odd := rows[~part.amax(1).isfinite()]):
+        raise InputError(f"the outputs are not finite in row {int(odd[0])}")
+
+
 def _as_floats(part: Any) -> Tensor:
-    """A float32 copy."""
+    """As float32. It may be the caller's own memory, so it must not be written."""
     if isinstance(part, Tensor):
-        return part.detach().to_dense().to("cpu", torch.float32, copy=True)
+        return part.detach().to_dense().to("cpu", torch.float32).contiguous()
     if (array := as_array("the outputs", part)).dtype.kind in "OSU":
         raise InputError("the outputs must be one dense tensor or NumPy array of numbers")
-    return torch.from_numpy(np.array(array, np.float32, order="C"))
+    return torch.from_numpy(np.require(array, np.float32, ["C", "A", "W"]))
 
 
 def _scale(part: Tensor, outputs: Any) -> tuple[int, bool]:
@@ -91,7 +129,7 @@ def _scale(part: Tensor, outputs: Any) -> tuple[int, bool]:
         return 1, False
     rounded = bool((part == part.round()).all())
     for whole in _WHOLES:
-        if part.min() < whole / 100 and _sums_to(part, whole, rounded).all():
+        if part.min() < whole / 100 and _near(part.sum(1), whole, rounded * part.shape[1]).all():
             return whole, rounded
     if "uint" in str(getattr(outputs, "dtype", "")):
         raise InputError(
@@ -100,6 +138,6 @@ def _scale(part: Tensor, outputs: Any) -> tuple[int, bool]:
     return 0, False
 
 
-def _sums_to(part: Tensor, whole: int, rounded: bool) -> Tensor:
-    lost = min(part.shape[1], whole / 2) if rounded else 0  # Each cell may have lost up to 1.
-    return (part.sum(1) - whole).abs() <= _SUM_TOLERANCE * whole + lost
+def _near(total: Tensor, whole: int, rounded_cells: int) -> Tensor:
+    """Each rounded cell may have lost up to 1."""
+    return (total - whole).abs() <= _SUM_TOLERANCE * whole + min(rounded_cells, whole / 2)

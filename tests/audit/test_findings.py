@@ -66,6 +66,20 @@ def test_other_forms_of_probabilities_that_have_zeros(form):
     assert (found - expected).abs().mean() < 0.002  # Rounding makes and breaks ties among the surest.
 
 
+@pytest.mark.parametrize("classes", [2, 10, 11, 64, 127, 128, 1000, 1024, 5003])
+def test_the_shortlist_is_the_label_and_the_likeliest_other_classes(classes):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.rand(50, classes, generator=generator).argsort(1) / 100.0
+    labels = torch.cat([logits[:25].argmax(1), torch.randint(classes, (25,), generator=generator)])
+    others = logits.scatter(1, labels[:, None], -1).topk(min(classes, 10) - 1).indices
+    expected, chances = torch.cat([labels[:, None], others], 1), logits.softmax(1)
+    for outputs in (logits - 5, chances):
+        before, listed = outputs.clone(), shortlist.shortlist(outputs, labels)
+        assert torch.equal(listed.classes.T, expected)
+        torch.testing.assert_close(listed.probabilities.T, chances.gather(1, expected))
+        assert torch.equal(outputs, before)
+
+
 def test_clean_labels_get_no_flips_and_few_suspects():
     findings = mf.audit_labels(OF_TRUE, TRUE)
     assert findings.advice.mask == mf.Mask.identity(20)
