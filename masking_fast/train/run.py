@@ -137,7 +137,11 @@ def _audited_out_of_sample(result: Result, out: Path, experiment: Experiment, lo
     if listed is None:
         return result
     findings = audit_out_of_sample(listed, experiment.task, experiment.task.mask or result.learned_mask)
-    return replace(result, findings=findings, seen=False)
+    learned = result.learned_mask
+    if learned is not None:  # The run's own model may have memorised a flip that these models see.
+        learned |= findings.advice.mask
+        findings = audit_out_of_sample(listed, experiment.task, learned)
+    return replace(result, findings=findings, learned_mask=learned, seen=False)
 
 
 def _noisy_test(dataset: Dataset, settings: Settings) -> bool:

@@ -12,7 +12,6 @@ from kit.trainer import (
     command,
     error_of,
     files_of,
-    metrics_of,
     rows_of,
     succeed,
     write_class_folders,
@@ -234,10 +233,13 @@ def test_train_learns_a_mask_saves_it_and_takes_it_back(tmp_path):
     assert "finished already" in succeed("train", *options, "--out", run)
 
     succeed("train", *options, "--out", tmp_path / "again", "--mask", run / "mask.csv")
-    assert metrics_of(tmp_path / "again")["history"] == metrics_of(run)["history"]
+    assert {row["advice"] for row in rows_of(tmp_path / "again" / "advice.csv")} == {"keep", ""}
 
 
-def test_a_model_that_memorises_still_learns_the_mask_and_an_edit_of_it_is_kept(tmp_path):
+@pytest.mark.parametrize("proposed", [False, True])
+def test_a_model_that_memorises_still_gives_the_mask_and_the_suspects(tmp_path, monkeypatch, proposed):
+    if proposed:
+        monkeypatch.setattr("masking_fast.train.methods.masking.Masking.learns_mask_up_to", 0)
     rng, true = np.random.default_rng(0), np.arange(600) % 3
     features = 0.3 * rng.normal(size=(3, 700))[true] + rng.normal(size=(600, 700))
     given = np.where(rng.random(600) < 0.3, (true + 1) % 3, true)
@@ -256,7 +258,10 @@ def test_a_model_that_memorises_still_learns_the_mask_and_an_edit_of_it_is_kept(
     top = [int(row["sample"].rpartition("/")[2]) for row in rows_of(run / "suspects.csv")[:100]]
     assert (given != true)[top].mean() > 0.9
     assert "has trained on these labels" not in (run / "report.html").read_text(encoding="utf-8")
+    if not proposed:
+        return
 
+    assert rows_of(run / "suspects.csv") == rows_of(run / "proposal" / "suspects.csv")
     (run / "metrics.json").unlink()
     (run / "mask.csv").write_text("true,given\n0,2\n")
     assert "has been edited" in " ".join(succeed(*arguments).split())
