@@ -105,6 +105,12 @@ def train(
     labels: Annotated[str | None, _data("Train on this table of path,label.", metavar="FILE")] = None,
     sample_column: SampleColumn = None,
     label_column: LabelColumn = None,
+    checked: Annotated[
+        str | None, _data("Learn from these verified labels too: a table of sample,true.", metavar="FILE")
+    ] = None,
+    clean_train: Annotated[
+        bool, _data("Take a clean_train split for checked labels.")
+    ] = Settings.clean_train,
     noise: Annotated[str | None, _data("Corrupt the training labels: tridiagonal, column or block.")] = None,
     train_limit: TrainLimit = None,
     flip: Annotated[bool, _data("Mirror training images. Turn it off for digits and text.")] = Settings.flip,

@@ -42,9 +42,9 @@ class LinearMaskingLoss(Criterion):
         self.linear = nn.Linear(width, self._mask.num_classes, bias, device, dtype)
         self.to(self.linear.weight.device)
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor, checked: Tensor | None = None) -> Tensor:
         """`input` is `[..., in_features]`, and `target` class numbers `[...]` or soft targets `[..., C]`."""
-        return self._fused(input, self.linear.weight, self.linear.bias, target)
+        return self._fused(input, self.linear.weight, self.linear.bias, target, checked)
 
     def topk(self, features: Tensor, k: int = 1) -> TopK:
         """The likeliest true classes, by `P(true class | input)`."""

@@ -1,6 +1,7 @@
 """The drop-in loss."""
 
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from masking_fast.backends import choice, reference, value_checks
 from masking_fast.backends.jobs import MEAN, Elbo, LossOptions, is_dense
 from masking_fast.mask import Classes, Mask
 from masking_fast.ops import checks, dispatch, fusion, planes, step
+from masking_fast.ops.checked import WEIGHT, CrossEntropy, vetted, weigh
 from masking_fast.ops.estimator import Estimator
 from masking_fast.ops.learners import Learner
 from masking_fast.ops.posterior import Joint
@@ -103,9 +105,17 @@ class Criterion(Estimator):
         return loss + mass * self.structure_weight * reference.structure_term(s, options)
 
     def _fused(
-        self, features: Tensor, head_weight: Tensor, head_bias: Tensor | None, target: Tensor
+        self,
+        features: Tensor,
+        head_weight: Tensor,
+        head_bias: Tensor | None,
+        target: Tensor,
+        checked: Tensor | None = None,
     ) -> Tensor:
         operands = checks.head_operands(features, head_weight, head_bias, self._mask.num_classes)
+        if checked is not None:
+            unchecked = partial(self._fused, features, head_weight, head_bias)
+            return self._with_checked(target, checked, unchecked, partial(self._head_cross_entropy, operands))
         job, learner = self._head_loss(operands, features, target)
         return self._with_structure(fusion.run(operands, job, features.shape[:-1], learner), job)
 
@@ -116,6 +126,57 @@ class Criterion(Estimator):
         classes, trained = self._mask.num_classes, any(x is not None and x.requires_grad for x in operands)
         logits = fusion.phantom(operands[0], classes)
         return self._job(logits, checks.head_target(target, features, classes), trained)
+
+    def _with_checked(
+        self,
+        target: Tensor,
+        checked: Tensor,
+        loss_of: Callable[[Tensor], Tensor],
+        cross_entropy: CrossEntropy,
+    ) -> Tensor:
+        """`loss_of` the unchecked rows' labels, joined with the checked rows' cross-entropy."""
+        _, ignore_index, _, _ = self._settings()
+        checked = vetted(checked, target, self._mask.num_classes, ignore_index)
+        known, target = checked != ignore_index, target.long()
+        loss = loss_of(rest := target.masked_fill(known, ignore_index))
+        true, given = checked.flatten(), target.masked_fill(~known, ignore_index).flatten()
+        weights: Any = 1, WEIGHT[0] if self.training else 1, None
+        if self.training and self.learn:
+            with torch.no_grad():
+                losses = torch.stack([cross_entropy(true, None), cross_entropy(given, None)])
+            labels = (x.masked_fill(x == ignore_index, -1) for x in (target.flatten(), true))
+            weights = weigh(self._handle, *labels, losses, loss.requires_grad).unbind()
+        rest_weight, checked_weight, temperature = weights
+        if temperature is not None:  # The gradient is then softmax(logits / temperature) − one-hot.
+            checked_weight = checked_weight * temperature
+        rest_mass, checked_mass = (
+            reference.masses(*reference.live_labels(x, ignore_index), self.weight)
+            for x in (rest.flatten(), true)
+        )
+        losses = cross_entropy(true, temperature) * checked_mass * checked_weight
+        if self.reduction == "none":
+            return loss * rest_weight + losses.view(loss.shape)
+        if self.reduction == "sum":
+            return loss * rest_weight + losses.sum()
+        total = rest_mass.sum()
+        summed = loss.where(total > 0, 0) * (total * rest_weight) + losses.sum()
+        return summed / (total + checked_mass.sum())
+
+    @cached_property
+    def _identity(self) -> Mask:
+        with torch.device("cpu"):
+            return Mask.identity(self._mask.num_classes)
+
+    def _cross_entropy_job(self, logits: Tensor, labels: Tensor) -> Elbo:
+        options = LossOptions(self._identity.layout(logits.device), ignore_index=self.ignore_index)
+        return Elbo(logits, labels, reference.widen(logits.new_zeros(logits.shape[1])), None, None, options)
+
+    def _head_cross_entropy(
+        self, operands: fusion.Operands, labels: Tensor, temperature: Tensor | None
+    ) -> Tensor:
+        operands = fusion.tempered(operands, temperature)
+        job = self._cross_entropy_job(fusion.phantom(operands[0], self._mask.num_classes), labels)
+        return fusion.run(operands, job, labels.shape)
 
     def _joint(self, target: Tensor) -> Callable[[Tensor, slice], Tensor]:
         """From the logits of some of the target's rows, scores whose softmax is the posterior."""
@@ -150,7 +211,11 @@ class MaskingLoss(Criterion):
         weight, ignore_index, reduction, label_smoothing: as in `nn.CrossEntropyLoss`.
     """
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor, checked: Tensor | None = None) -> Tensor:
+        """`checked` is like `target`: the true class where someone has verified it, else `ignore_index`."""
+        if checked is not None:
+            unchecked = partial(MaskingLoss.forward, self, input)
+            return self._with_checked(target, checked, unchecked, partial(self._cross_entropy, input))
         key = None
         if not is_compiling() and type(input) is Tensor and type(target) is Tensor and plain_autograd():
             key = self._signature(input, target)
@@ -165,6 +230,12 @@ class MaskingLoss(Criterion):
             self._steps[self._signature(input, target)] = planned
             return step.apply(input, target, planned)
         return checks.like_rows(self._with_structure(dispatch.run(job, learner), job), input)
+
+    def _cross_entropy(self, logits: Tensor, labels: Tensor, temperature: Tensor | None) -> Tensor:
+        rows = checks.logit_rows(logits, self._mask.num_classes)
+        return dispatch.run(
+            self._cross_entropy_job(rows if temperature is None else rows / temperature, labels)
+        )
 
     def _signature(self, logits: Tensor, target: Tensor) -> tuple[Any, ...] | None:
         """All that a planned step depends on, but for this module's settings."""
@@ -193,10 +264,15 @@ class MaskingLoss(Criterion):
             return None
 
     def fused(
-        self, features: Tensor, head_weight: Tensor, head_bias: Tensor | None, target: Tensor
+        self,
+        features: Tensor,
+        head_weight: Tensor,
+        head_bias: Tensor | None,
+        target: Tensor,
+        checked: Tensor | None = None,
     ) -> Tensor:
         """The loss of `F.linear(features, head_weight, head_bias)`, for a head that lives in your model."""
-        return self._fused(features, head_weight, head_bias, target)
+        return self._fused(features, head_weight, head_bias, target, checked)
 
     def posterior(self, logits: Tensor, target: Tensor) -> Tensor:
         """`P(true class | input, given label)`, in the shape of `logits`."""

@@ -10,6 +10,7 @@ the same with it.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,24 +81,33 @@ class MaskingPlus(nn.Module):
         return super()._apply(keeping_dtype(fn), recurse)
 
     def forward(
-        self, logits: Tensor, target: Tensor, other_view: Any = None, progress: float | Tensor | None = None
+        self,
+        logits: Tensor,
+        target: Tensor,
+        other_view: Any = None,
+        progress: float | Tensor | None = None,
+        checked: Tensor | None = None,
     ) -> Tensor:
         """The loss of the given labels, as `MaskingLoss` gives it, with the gradient of the recipe.
 
         Args:
-            logits, target: as in `MaskingLoss`.
+            logits, target, checked: as in `MaskingLoss`.
             other_view: the teacher's input, which is the same samples under a mild augmentation or none.
                 It is the model's one argument, a mapping of its keyword arguments, or a function that
                 takes the teacher and returns its logits. Only training needs it and `progress`.
             progress: the share of training that is over. As a tensor on the device, it lets one CUDA graph
                 serve the whole run.
         """
+        if checked is not None:
+            unchecked = partial(MaskingPlus.forward, self, logits, other_view=other_view, progress=progress)
+            cross_entropy = partial(self.criterion._cross_entropy, logits)
+            return self.criterion._with_checked(target, checked, unchecked, cross_entropy)
         loss = self.criterion(logits, target)
         if not (self.training and loss.requires_grad):
             return loss
         if not isinstance(progress, Tensor) or progress.is_cpu or progress.dim():
-            checked = fraction("progress", progress)
-            progress = progress if isinstance(progress, Tensor) else checked
+            share = fraction("progress", progress)
+            progress = progress if isinstance(progress, Tensor) else share
         if not self._rehearsed:
             self._rehearse(logits, other_view)
         if isinstance(progress, Tensor):

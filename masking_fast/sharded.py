@@ -1,8 +1,10 @@
 """`LinearMaskingLoss` with its head split by class across ranks."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from masking_fast._base.scalars import positive
@@ -55,9 +57,13 @@ class ShardedLinearMaskingLoss(Criterion):
             shard.to_local().uniform_(-bound, bound, generator=generator)
             setattr(self.linear, name, nn.Parameter(shard))
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor, checked: Tensor | None = None) -> Tensor:
         """`input` is `[..., in_features]`, and `target` class numbers `[...]`."""
         self._refuse_smoothing()
+        if checked is not None:
+            return self._with_checked(
+                target, checked, partial(self.forward, input), partial(self._cross_entropy, input)
+            )
         operands, first, group = self._shard(input)
         job, learner = self._head_loss(operands, input, target)
         if job.target.is_floating_point():
@@ -102,6 +108,23 @@ class ShardedLinearMaskingLoss(Criterion):
             {name: piece.full_tensor().clone() for name, piece in pieces.items()}, assign=True
         )
         return linear
+
+    def _cross_entropy(self, features: Tensor, labels: Tensor, temperature: Tensor | None) -> Tensor:
+        operands, first, group = self._shard(features)
+        batch, layout = class_parallel.Batch.of(labels, group), self._identity.layout(labels.device)
+        everyone = value_checks.labels(batch.gather(labels), layout.classes, self.ignore_index)
+        live, label = reference.live_labels(everyone, self.ignore_index)
+        assert label is not None
+        picks, _ = class_parallel.Picks.of_sources(label, live, layout, first)
+        with torch.autocast(features.device.type, enabled=False):
+            log_p = class_parallel.LogSoftmaxAt.apply(
+                *fusion.tempered(operands, temperature), batch, picks, None
+            )
+        return log_p.new_zeros(len(labels)).masked_scatter(labels != self.ignore_index, -log_p)
+
+    def _sum_checked_over_ranks(self, counts: Tensor) -> None:
+        weight: Any = self.linear.weight
+        dist.all_reduce(counts, group=weight.device_mesh.get_group())
 
     def _shard(self, features: Tensor) -> tuple[fusion.Operands, int, Any]:
         """The operands of this rank's classes, the number of the first, and the ranks."""

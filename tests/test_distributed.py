@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -39,6 +40,15 @@ def train(criterion, rows=slice(None)):
     return criterion
 
 
+def train_with_checked(rows=slice(None)):
+    """Only the first rank's rows are checked. Gives the counts, the transition and the last gradient."""
+    criterion = mf.MaskingLoss(MASK, reduction="sum")
+    for logits, target in BATCHES:
+        checked = logits.argmax(1).where(torch.arange(len(target)) < 30, -100)
+        _, gradient = step(partial(criterion, checked=checked[rows]), logits[rows], target[rows])
+    return criterion.checked, learned(criterion), gradient
+
+
 def collectives_in(action):
     count = dist.group.WORLD._get_sequence_number_for_group
     before = count()
@@ -62,6 +72,7 @@ def run_rank(rank, folder):
         "own group": train(mf.MaskingLoss(MASK, process_group=own_group), rows),
     }
     results = {name: learned(criterion) for name, criterion in criteria.items()}
+    results["checked"] = train_with_checked(rows)
     results["collectives"] = {
         "learning": collectives_in(lambda: step(mf.MaskingLoss(MASK), *BATCHES[0])),
         "eval": collectives_in(lambda: step(mf.MaskingLoss(MASK).eval(), *BATCHES[0])),
@@ -82,6 +93,12 @@ def ranks(tmp_path_factory):
 def test_ranks_agree_with_each_other_and_with_one_process(ranks, case):
     assert_same_bits(ranks[0][case], ranks[1][case])
     torch.testing.assert_close(ranks[0][case], learned(train(mf.MaskingLoss(MASK))))
+
+
+def test_one_ranks_checked_rows_serve_all(ranks):
+    counts, transition, gradient = train_with_checked()
+    for results, rows in zip(ranks, HALVES, strict=True):
+        torch.testing.assert_close(results["checked"], (counts, transition, gradient[rows]))
 
 
 @pytest.mark.parametrize("case", ["not synced", "own group"])

@@ -79,6 +79,15 @@ def train_alone(mask, options, start, counts):
     return [(own, linear.state_dict(), learned(criterion)) for own in seen]
 
 
+def step_with_checked(module, rows=slice(None)):
+    """The second step's losses and gradient, and the counts of the checked rows."""
+    for seed in range(2):
+        features, target = (part[rows] for part in batch(MASK.num_classes, seed))
+        checked = batch(MASK.num_classes, 5)[1].where(torch.arange(11) % 2 == 0, -100)[rows]
+        (loss := module(features.requires_grad_(), target, checked)).sum().backward()
+    return loss.detach(), features.grad, module.checked
+
+
 def numbers_exchanged(mesh, classes):
     module = mf.ShardedLinearMaskingLoss(
         WIDTH, mf.Mask.tridiagonal(classes) | mf.Mask.column(classes, [19]), mesh
@@ -103,6 +112,10 @@ def run_rank(rank, world, folder):
             results[name] = module.to_linear().state_dict(), train_sharded(module, rank, COUNTS[world])
         if name == "mean" and world == 3:
             dcp.save(module.state_dict(), checkpoint_id=folder / "checkpoint")
+
+    module = mf.ShardedLinearMaskingLoss(WIDTH, MASK, mesh, reduction="none")
+    own = torch.arange(11).split(COUNTS[world])[rank]
+    results["checked"] = module.to_linear().state_dict(), own, step_with_checked(module, own)
 
     module = mf.ShardedLinearMaskingLoss(WIDTH, MASK, mesh)
     dcp.load(state := module.state_dict(), checkpoint_id=folder / "checkpoint")
@@ -164,3 +177,12 @@ def test_what_ranks_exchange_does_not_grow_with_the_classes(ranks):
 
 def test_autocast(ranks):
     torch.testing.assert_close(*ranks[0]["autocast"], rtol=0.02, atol=0)
+
+
+def test_checked_labels_give_what_one_process_gives(ranks):
+    for results in ranks:
+        start, own, found = results["checked"]
+        whole = mf.LinearMaskingLoss(WIDTH, MASK, reduction="none")
+        whole.linear.load_state_dict(start)
+        loss, gradient, counts = step_with_checked(whole)
+        torch.testing.assert_close(found, (loss[own], gradient[own], counts), rtol=1e-4, atol=1e-5)

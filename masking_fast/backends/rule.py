@@ -20,6 +20,7 @@ SHARPNESS = 2
 FADE, FADE_OFFSET = 8, 1024
 HASH_FACTOR = 0x61C88647
 TOTALS = 3  # The evidence ends with the leak's votes, their weight, and the number of samples.
+CHECKED_TOTALS = 8
 LEAST_LEAK, START_LEAK, MOST_LEAK, LEAK_PSEUDO_COUNTS = 0.001, 0.02, 0.3, 100
 START_DIAGONAL = 10.0
 PSEUDO_COUNTS, PSEUDO_SQUARES = 8, 30  # for each class
@@ -46,7 +47,7 @@ class State(NamedTuple):
     prior: Tensor  # [nnz]: the odds of a given start's flips, or zeros
     prior_leak: Tensor  # []
     alarm: Tensor  # []: 1 when the classes seem renamed to fit the mask, and fading afterwards
-    checked: Tensor  # [nnz + C + 8]: counts of checked labels, which the rule does not read
+    checked: Tensor  # the `Counts` of ops/checked.py, which the rule does not read
 
 
 # Losses pickled in format 1 hold a State of six fields, which must unpickle before it is replaced.
@@ -93,7 +94,7 @@ def start(layout: Layout, allowed: Tensor | None, given: Transition | None, lear
         prior=prior,
         prior_leak=prior.new_tensor(leak),
         alarm=prior.new_zeros(()),
-        checked=prior.new_zeros(layout.nnz + layout.classes + 8),
+        checked=prior.new_zeros(layout.nnz + layout.classes + CHECKED_TOTALS),
     )
 
 
@@ -160,7 +161,7 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     torch.clamp(leak, LEAST_LEAK, MOST_LEAK, out=state.leak)
 
     tally, anchor = _Tally(counts, grid), grid.shaped(state.prior)
-    sure = _ramp((tally.total.sum() / (state.recent + TINY)) ** (1 / SHARPNESS), SURE)
+    sure = ramp((tally.total.sum() / (state.recent + TINY)) ** (1 / SHARPNESS), SURE)
     held, step = _not_taken_over(tally, grid, sure), torch.full_like(leak, STEP)
     if allowed is not None or layout.nnz < layout.classes**2:
         on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
@@ -173,15 +174,15 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     anchor = anchor.minimum(POOLED_OVER_OWN * odds)
     largest = grid.row_maxima(odds) + TINY
     # A small flip beside a large one is often the echo of a neighbour's, and one near 1 a renamed class.
-    trusted = (odds / grid.of_row(largest)) ** (ECHO_POWER * (1 - sure)) * (1 - _ramp(odds, RENAMED)) * held
+    trusted = (odds / grid.of_row(largest)) ** (ECHO_POWER * (1 - sure)) * (1 - ramp(odds, RENAMED)) * held
     target = (odds * trusted / grid.of_row(largest.clamp(min=1))).maximum(anchor).minimum(odds)
 
     clear = ((tally.clarity - CLEAR[0]) / ((CLEAR[1] - CLEAR[0]) * (1 - sure / 2))).clamp(0, 1)
-    step = (step + sure * (1 - step)) * clear * _ramp(tally.stored_share, STORED) * (1 - state.alarm)
+    step = (step + sure * (1 - step)) * clear * ramp(tally.stored_share, STORED) * (1 - state.alarm)
     state.columns.copy_(columns_of(grid.fill_diagonal_(anchor.lerp(target, step), 1), grid))
 
 
-def _ramp(x: Tensor, ends: tuple[float, float]) -> Tensor:
+def ramp(x: Tensor, ends: tuple[float, float]) -> Tensor:
     low, high = ends
     return ((x - low) / (high - low)).clamp_(0, 1)
 
@@ -253,7 +254,7 @@ def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tu
     fit = explained / (spread.maximum(explained) + PSEUDO_SQUARES / 10 * grid.classes)
 
     learned = (own_sum - blind_own).clamp(min=TINY)
-    renamed = _ramp((on_sum - blind_on) / learned, MASK_RENAMES) * _ramp(learned / own_sum, CLASSES_LEARNED)
-    torch.maximum(alarm, renamed * _ramp(fit, MASK_FITS), out=alarm)
-    belief = _ramp(fit.sub(tally.clarity.clamp(max=0.5), alpha=STRICTER_FIT), MASK_FITS)
+    renamed = ramp((on_sum - blind_on) / learned, MASK_RENAMES) * ramp(learned / own_sum, CLASSES_LEARNED)
+    torch.maximum(alarm, renamed * ramp(fit, MASK_FITS), out=alarm)
+    belief = ramp(fit.sub(tally.clarity.clamp(max=0.5), alpha=STRICTER_FIT), MASK_FITS)
     return pooled, belief * (1 - alarm)

@@ -1,6 +1,7 @@
 """Clothing1M (Xiao, Xia, Yang, Huang and Wang, CVPR 2015): its classes, mask and released lists."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from masking_fast._base.errors import InputError
@@ -85,6 +86,11 @@ def read_release(files: dict[str, Path]) -> dict[str, tuple[Rows, Rows]]:
             row = rows.index(None)
             raise keys.error(row, f"{keys.paths[row]} has no label in {table.file}")
         splits[role] = keys, table.select(rows)  # type: ignore[arg-type]
+    if "train" in splits and "clean" in splits:  # About half of the clean images have a noisy label too.
+        (table, row_of), (keys, clean) = tables[RELEASE["train"][1]], splits["clean"]
+        if both := {n: row_of[_key(path)] for n, path in enumerate(keys.paths) if _key(path) in row_of}:
+            labelled = replace(keys, labels=clean.labels).select(list(both))
+            splits["clean_given"] = labelled, table.select(list(both.values()))
     return splits
 
 

@@ -55,6 +55,13 @@ class Split:
             lines=[self.lines[row] for row in rows] if self.lines else (),
         )
 
+    def followed_by(self, other: "Split") -> "Split":
+        if not len(other):
+            return self
+        ours, theirs = self.images, other.images
+        images = ours.followed_by(theirs) if isinstance(ours, Features) else [*ours, *theirs]  # type: ignore[arg-type]
+        return Split([*self.names, *other.names], images, torch.cat([self.labels, other.labels]))
+
     def parted(self, trained: Collection[str] = ()) -> tuple["Split", "Split"]:
         """The samples to train on, and a share of each class to hold out.
 
@@ -95,7 +102,9 @@ class Split:
 class Dataset:
     """Splits over the same classes. `notes` tell the user of choices made while reading them.
 
-    `clean` is a second training split with trusted labels. `name` marks data that has a recipe of its own.
+    `clean` is a second training split with trusted labels, and `clean_given` those of its samples that also
+    have a noisy label, with that label. `beyond_limit` names the samples that `limited` left out.
+    `name` marks data that has a recipe of its own.
     `parted` says that `test` was taken from the training data. `grey_levels` scale 16-bit and float images.
     `uncleaned` still has any copies of held-out images, as the runs of release 0.1 had.
     """
@@ -110,6 +119,14 @@ class Dataset:
     parted: bool = False
     grey_levels: list[float] | None = None
     uncleaned: "Dataset | None" = None
+    clean_given: Split | None = None
+    beyond_limit: Collection[str] = ()
+
+    def names(self) -> set[str]:
+        """Those of every sample, also the ones that are left out."""
+        splits = filter(None, (self.train, self.test, self.validation, self.clean))
+        whole = self.uncleaned.names() if self.uncleaned else ()
+        return {*self.beyond_limit, *whole, *(name for split in splits for name in split.names)}
 
     def limited(self, count: int) -> "Dataset":
         """With at most `count` images in each training split: always the same ones, drawn at random."""
@@ -118,9 +135,9 @@ class Dataset:
             return split.select(np.sort(np.random.default_rng(0).permutation(len(split))[:count]).tolist())
 
         train, clean = sample(self.train), self.clean and sample(self.clean)
-        return replace(
-            self, train=train, clean=clean, uncleaned=self.uncleaned and self.uncleaned.limited(count)
-        )
+        uncleaned = self.uncleaned and self.uncleaned.limited(count)
+        limited = replace(self, train=train, clean=clean, uncleaned=uncleaned)
+        return replace(limited, beyond_limit=self.names() - limited.names())
 
     @cached_property
     def digest(self) -> str:

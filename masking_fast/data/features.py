@@ -20,7 +20,7 @@ class Features(Sequence[np.ndarray]):
     """Some rows of a mapped `[N, D]` table, read as float32. They stand where a split has its images."""
 
     file: Path
-    table: FloatTable
+    table: "FloatTable | _Joined"
     rows: np.ndarray
 
     def __len__(self) -> int:
@@ -36,6 +36,9 @@ class Features(Sequence[np.ndarray]):
     def select(self, rows: Tensor) -> "Features":
         return replace(self, rows=self.rows[rows.numpy()])
 
+    def followed_by(self, other: "Features") -> "Features":
+        return Features(self.file, _Joined(self, other), np.arange(len(self) + len(other)))
+
     def batches(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
         return (torch.from_numpy(self[rows.numpy()]) for rows in batches)
 
@@ -44,6 +47,19 @@ class Features(Sequence[np.ndarray]):
         for rows in (slice(top, top + step) for top in range(0, len(self), step)):
             if len(odd := self.rows[rows][~np.isfinite(self[rows]).all(1)]):
                 raise InputError(f"{self.file} has a value that is not finite in row {odd[0]}")
+
+
+class _Joined:
+    """Two tables as one."""
+
+    def __init__(self, first: Features, second: Features) -> None:
+        self.first, self.second, self.shape = first, second, (len(first) + len(second), first.width)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        rows = np.asarray(rows)
+        found, later = np.empty((*rows.shape, self.shape[1]), np.float32), rows >= len(self.first)
+        found[~later], found[later] = self.first[rows[~later]], self.second[rows[later] - len(self.first)]
+        return found
 
 
 def read_features(file: Path, beside: dict[str, Path]) -> tuple[Features, Tensor]:

@@ -14,7 +14,7 @@ from masking_fast._base import torch_private
 from masking_fast._base.modules import keeping_dtype
 from masking_fast.backends import rule
 from masking_fast.mask import Classes, Mask
-from masking_fast.ops import checks, learners
+from masking_fast.ops import checked, checks, learners
 from masking_fast.ops.stamp import Stamp
 from masking_fast.sparse.layout import Layout
 from masking_fast.sparse.rates import common_flips
@@ -68,6 +68,7 @@ class Estimator(nn.Module):
 
     columns: Tensor
     leak: Tensor
+    _anchored = False  # whether it has counted checked labels
 
     def __init__(
         self,
@@ -247,6 +248,20 @@ class Estimator(nn.Module):
         state = self._state(device)
         self._detach_snapshot()
         rule.refresh(state, *self._layout(device))
+        if self._anchored:
+            checked.anchor(state, self._support.layout(device))
+
+    def _weigh_checked(self, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
+        with _updating:
+            counts, layout = self._state(losses.device).checked, self._support.layout(losses.device)
+        if learns and not torch_private.in_backward():  # Activation checkpointing repeats a batch there.
+            self._sum_checked_over_ranks(new := checked.count(given, true, losses, layout))
+            checked.take_in(counts, new, layout)
+            vars(self)["_anchored"] = True
+        return checked.weights(counts, layout)
+
+    def _sum_checked_over_ranks(self, counts: Tensor) -> None:
+        self._sum_over_ranks(counts)
 
     # Moving, copying and saving
 
@@ -311,6 +326,7 @@ class Estimator(nn.Module):
             self._begin(_CPU)
         self._detach_snapshot()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._anchored = not self.columns.is_meta and bool(self.get_buffer("checked").any())
 
     def _migrated(self, old: dict[str, Any], support: Mask) -> rule.State:
         """From version 1's buffers on `support`: a state that starts from what they had learned."""

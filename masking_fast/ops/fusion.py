@@ -20,6 +20,14 @@ def phantom(features: Tensor, classes: int) -> Tensor:
     return features.detach()[:, :1].expand(-1, classes)
 
 
+def tempered(operands: Operands, temperature: Tensor | None) -> Operands:
+    """Those whose logits are divided by `temperature`."""
+    if temperature is None:
+        return operands
+    features, weight, bias = operands
+    return features / temperature, weight, None if bias is None else bias / temperature
+
+
 def products(head_weight: Tensor) -> chunks.Products:
     """The fastest for this head."""
     return products_of(KERNELS[choose(head_weight.T)])

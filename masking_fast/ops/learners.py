@@ -26,6 +26,9 @@ class Learner(Protocol):
     def _learn(self, evidence: Tensor) -> None:
         """Called once they are added."""
 
+    def _weigh_checked(self, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
+        """Counts a batch's checked rows if it `learns`, and gives the weights of ops/checked.py."""
+
 
 _learners: WeakValueDictionary[int, Learner] = WeakValueDictionary()
 

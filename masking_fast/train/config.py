@@ -14,7 +14,7 @@ from masking_fast.io.text import read_lines
 from masking_fast.train.settings import Settings
 
 FORMAT_VERSION = 1
-PATHS = ("data", "labels", "mask", "taxonomy", "noisy_run", "init", "out")
+PATHS = ("data", "labels", "checked", "mask", "taxonomy", "noisy_run", "init", "out")
 
 
 def to_toml(settings: Settings) -> str:

@@ -19,6 +19,7 @@ from masking_fast.data.structures import MASKS
 from masking_fast.mask import MAX_CELLS, Mask
 from masking_fast.train import ranks
 from masking_fast.train.anchors import estimate_transition
+from masking_fast.train.checked import checked_labels
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.folder import RunFolder
 from masking_fast.train.loader import Loader
@@ -68,6 +69,10 @@ class Experiment:
                 f"{settings.method} starts from an estimate of every flip, so its limit is "
                 f"{math.isqrt(MAX_CELLS):,} classes, and the data has {classes:,}"
             )
+        if self.kind.takes_checked:
+            self.task = replace(self.task, checked=checked_labels(dataset, self.task.given, settings))
+        elif settings.checked is not None:
+            raise InputError(f"{settings.method} takes no --checked: use masking or masking-plus")
         self.start = None if settings.init is None else WarmStart(Path(settings.init))
         if self.start is not None:
             settings = self.start.fill(settings, dataset)
@@ -113,6 +118,7 @@ class Experiment:
             "data_digest": self.dataset.digest,
             "held_out_digest": self.dataset.held_out_digest,
             "init_digest": self.start and self.start.digest,
+            "checked_digest": self.task.checked and self.task.checked.digest(),
             "processes": ranks.world().num_processes,
             **chosen,
         }
@@ -140,7 +146,8 @@ class Experiment:
             for name, split in held_out.items()
             if split is not None
         }
-        images = loader.pipeline(self.split, recipe.image_size, check=fresh)
+        trained = self.task.checked.split if self.task.checked else self.split  # `split` comes first in it.
+        images = loader.pipeline(trained, recipe.image_size, check=fresh)
         if fresh and settings.estimate is not None:
             if noisy_model is None:
                 raise ValueError(f"{settings.method} starts from a noisy run, and was given none")

@@ -30,6 +30,7 @@ DIFFERENCES = {
     "held_out_digest": "other data in its test or validation split",
     "mask_digest": "another mask or taxonomy",
     "init_digest": "another --init",
+    "checked_digest": "other checked labels",
     "processes": "another number of processes",
 }
 
@@ -135,7 +136,7 @@ def first_unused(folder: Path) -> Path:
 
 def _differences(found: dict[str, Any], wanted: dict[str, Any], other: str) -> str:
     """What `found` has and `wanted`, which is `other`'s, has not. An older run may lack a newer entry."""
-    found = {**wanted, "init_digest": None, "mask_digest": None, **found}
+    found = {**wanted, "init_digest": None, "checked_digest": None, "mask_digest": None, **found}
     names = {name for name in wanted if found[name] != wanted[name]} - {LEFT_OUT}
     names -= {"mask_digest"} if "mask" in names else set()
     names -= {"held_out_digest"} if "data_digest" in names else set()

@@ -72,7 +72,7 @@ class Loop:
         method.epochs = recipe.epochs
         self.objective = Objective(classifier, method)
         self.replica = accelerator.prepare_model(self.objective)
-        self.labels = method.split().labels
+        self.labels = method.task.checked.labels if method.task.checked else method.split().labels
         self.steps_per_epoch = len(self._plan(torch.arange(len(self.labels))))
         self.steps = recipe.epochs * self.steps_per_epoch
         self.optimizers = [*recipe.build_optimizers(classifier.model), *method.optimizers(self.steps)]

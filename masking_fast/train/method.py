@@ -11,6 +11,7 @@ from masking_fast import backends
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Mask
+from masking_fast.train.checked import Checked
 from masking_fast.train.classifier import Classifier
 from masking_fast.transition import Transition
 
@@ -25,11 +26,17 @@ class Task:
     mask_name: str | None
     mask: Mask | None
     start: Transition | None = None  # of an earlier run, to go on from
+    checked: Checked | None = None  # only for a method that `takes_checked`
 
     def require_mask(self) -> Mask:
         if self.mask is None:
             raise ValueError("this method needs a mask, and none was named or learned")
         return self.mask
+
+
+def target_and_checked(labels: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A batch's labels, as the losses take them."""
+    return (labels, None) if labels.dim() == 1 else (labels[:, 0], labels[:, 1])
 
 
 class Method(nn.Module, ABC):
@@ -41,6 +48,8 @@ class Method(nn.Module, ABC):
     uses_mask: ClassVar[bool] = False
     learns_mask_up_to: ClassVar[int] = 0
     """With no more classes than this, it needs no mask to be named or proposed."""
+    takes_checked: ClassVar[bool] = False
+    """Whether its `labels` may be `[B, 2]`, with checked labels. See `target_and_checked`."""
     predicts_labels: ClassVar[bool] = False
     """Whether its classifier predicts the given label, and not the true class."""
     default_estimate: ClassVar[str | None] = None
@@ -56,7 +65,7 @@ class Method(nn.Module, ABC):
         """A class with a loss of its own does not inherit what its parent says of another loss."""
         own = vars(cls).keys()
         if own & {"forward", "loss"}:
-            for name in {"fusable", "capturable"} - own:
+            for name in {"fusable", "capturable", "takes_checked"} - own:
                 setattr(cls, name, vars(Method)[name])
 
     def __init__(self, task: Task) -> None:
@@ -76,7 +85,8 @@ class Method(nn.Module, ABC):
             return self(classifier(views[0]), labels)
         inputs = classifier.inputs(views[0])
         with classifier.mixed_precision():
-            return criterion.fused(last.features(inputs).float(), last.layer.weight, last.layer.bias, labels)
+            head = last.features(inputs).float(), last.layer.weight, last.layer.bias
+            return criterion.fused(*head, *target_and_checked(labels))
 
     @abstractmethod
     def transition(self) -> Transition:

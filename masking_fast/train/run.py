@@ -94,6 +94,8 @@ def train_in(
 def _as_started(folder: RunFolder, dataset: Dataset, settings: Settings) -> tuple[Dataset, Settings]:
     """A run keeps the recipe and the reading of the data that it started with, whatever today's are."""
     saved = folder.identity()
+    if saved and "clean_train" not in saved:  # Release 0.1 did not learn from that split.
+        settings = replace(settings, clean_train=False)
     if "held_out_digest" not in saved and (whole := dataset.uncleaned):  # Release 0.1 left out no copies.
         readings = (whole, replace(whole, validation=None)) if saved else ()
         dataset = next((each for each in readings if each.digest == saved.get("data_digest")), dataset)
@@ -203,6 +205,8 @@ def _summary(experiment: Experiment) -> list[str]:
         f"{settings.method} with {recipe.model} {size} on {where} in {recipe.precision}, "
         f"{recipe.step_size} {samples} a step, learning rate {recipe.learning_rate:g}",
     ]
+    if experiment.task.checked is not None:
+        lines.append(experiment.task.checked.summary())
     if experiment.start is not None:
         lines.append(experiment.start.summary(dataset.classes))
     if experiment.method.uses_mask and (mask := experiment.task.mask) is not None:

@@ -30,13 +30,17 @@ def audit_in_sample(classifier: Classifier, images: Pipeline, method: Method) ->
     """It advises dropping no flip, as one that the classifier has memorised would seem never to happen."""
     listed, task = shortlist_of(classifier, images, method.split().labels), method.task
     identity, mask = Mask.identity(task.dataset.classes), task.mask or method.learned_mask()
-    found = examine(listed, identity, mask, method.predicts_labels, seen=True)
+    found = examine(listed, identity, mask, method.predicts_labels, seen=True, checked=_checked(task))
     return replace(found, advice=replace(found.advice, drop=torch.zeros_like(found.advice.drop)))
 
 
 def audit_out_of_sample(listed: Shortlist, task: Task, mask: Mask | None = None) -> Findings:
     """From cross-entropy models. Only the advice depends on the mask, so a run agrees with its proposal."""
     identity = Mask.identity(task.dataset.classes)
-    found = examine(listed, identity, None, of_labels=True)
+    found = examine(listed, identity, None, of_labels=True, checked=_checked(task))
     by_a_model = not found.wrong_share.sampled
     return replace(found, advice=Advice.of(found.counts, mask or identity, by_a_model))
+
+
+def _checked(task: Task) -> Tensor | None:
+    return None if task.checked is None else task.checked.true[: len(task.given)]

@@ -31,7 +31,7 @@ RANGES = {
 # These say where things are and how the work is done, not what is trained. A resumed run may change them.
 INCIDENTAL = (
     *("data", "labels", "sample_column", "label_column", "taxonomy", "noisy_run", "compare", "init"),
-    *("compile", "workers", "checkpoint_every", "tracker", "cross_validate"),
+    *("compile", "workers", "checkpoint_every", "tracker", "cross_validate", "checked"),
 )
 
 
@@ -43,6 +43,8 @@ class Settings:
     labels: str | None = None
     sample_column: str | None = None
     label_column: str | None = None
+    checked: str | None = None
+    clean_train: bool = True
     train_limit: int | None = None
     noise: str | None = None
 
@@ -101,7 +103,7 @@ class Settings:
     def as_noisy(self) -> "Settings":
         """Those of cross-entropy on the same batches."""
         unused: dict[str, Any] = dict.fromkeys(
-            ("mask", "taxonomy", "taxonomy_depth", "estimate", "noisy_run")
+            ("mask", "taxonomy", "taxonomy_depth", "estimate", "noisy_run", "checked")
         )
         return replace(self, method="noisy", compare=False, **unused)
 

@@ -13,6 +13,7 @@ from masking_fast.train import ranks
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.folder import COMPARISON
 from masking_fast.train.loader import Loader
+from masking_fast.train.methods import method_class
 from masking_fast.train.settings import Settings
 from masking_fast.train.weights import load_run
 
@@ -76,7 +77,10 @@ def compare(run: Path, baseline: Path, dataset: Dataset, settings: Settings, loa
 def _judge(dataset: Dataset, settings: Settings) -> Split:
     """The test split, unless only another one that is not trained on is named as clean."""
     splits = [dataset.test, dataset.validation]
-    if dataset.parted and dataset.clean and settings.method != "clean":
+    learned = settings.method == "clean" or (
+        settings.clean_train and method_class(settings.method).takes_checked
+    )
+    if dataset.parted and dataset.clean and not learned:
         splits += [dataset.clean] * {*dataset.clean.names}.isdisjoint(dataset.train.names)
     clean = (split for split in splits if split and Path(split.list_file).name.lower().startswith("clean_"))
     return next(clean, dataset.test)

@@ -144,6 +144,12 @@ def test_no_held_out_image_is_trained_on(root, tmp_path, method, split):
     assert metrics["settings"]["mask"] == ("clothing1m" if method == "masking" else None)
 
 
+def test_clean_images_are_checked_labels_beside_their_noisy_ones(root, tmp_path):
+    output = succeed("train", root, "--out", tmp_path / "run", "--model", "tiny-cnn", "--epochs", 1)
+    corrected = sum(NOISY[n] != TRUE[n] for n in ROWS["clean_train"])
+    assert f"28 checked labels, of which {corrected} correct" in output
+
+
 def test_its_own_recipe_fine_tunes_a_pretrained_resnet50(root, tmp_path):
     result = command(
         "train", root, "--out", tmp_path / "run", "--epochs", 1, "--image-size", 72, "--batch-size", 14

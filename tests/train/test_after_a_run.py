@@ -73,13 +73,13 @@ class TestCompare:
         assert figures["low"] < figures["difference"] < figures["high"]
         assert "as noisy" not in printed
 
-    def test_a_clean_split_is_the_judge(self, features):
+    def test_a_clean_split_is_the_judge_unless_it_is_trained_on(self, features):
         for end in (".npy", "_labels.npy"):
             (features / f"test{end}").rename(features / f"clean_train{end}")
-        printed = succeed(
-            "train", features, "--out", features / "run", "--mask", "full", "--epochs", 1, "--compare"
-        )
-        assert f"on 900 held-out samples of {features / 'clean_train.npy'}" in printed
+        arguments = "train", features, "--mask", "full", "--epochs", 1, "--compare", "--out"
+        judged = f"on 900 held-out samples of {features / 'clean_train.npy'}"
+        assert judged in succeed(*arguments, features / "run", "--no-clean-train")
+        assert judged not in succeed(*arguments, features / "learned")
 
     @pytest.mark.parametrize(
         ("count", "wins", "losses"), [(40, 0.1, 0.02), (400, 0.05, 0.05), (400, 0.3, 0.1)]

@@ -5,7 +5,7 @@ from torch import Tensor
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Mask
 from masking_fast.ops.estimator import MOST_CLASSES_WITHOUT_MASK
-from masking_fast.train.method import Method, Task
+from masking_fast.train.method import Method, Task, target_and_checked
 from masking_fast.transition import Transition
 
 
@@ -13,6 +13,7 @@ class Masking(Method):
     uses_mask = True
     learns_mask_up_to = MOST_CLASSES_WITHOUT_MASK
     capturable = True
+    takes_checked = True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -23,7 +24,7 @@ class Masking(Method):
         return MaskingLoss(task.mask or task.dataset.classes, transition=task.start)
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.criterion(logits, labels)
+        return self.criterion(logits, *target_and_checked(labels))
 
     @property
     def fusable(self) -> MaskingLoss:

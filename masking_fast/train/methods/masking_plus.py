@@ -9,7 +9,7 @@ from masking_fast import plus
 from masking_fast.mask import Mask
 from masking_fast.ops.estimator import MOST_CLASSES_WITHOUT_MASK
 from masking_fast.train.classifier import Classifier
-from masking_fast.train.method import Method
+from masking_fast.train.method import Method, target_and_checked
 from masking_fast.transition import Transition
 
 
@@ -18,6 +18,7 @@ class MaskingPlus(Method):
     learns_mask_up_to = MOST_CLASSES_WITHOUT_MASK
     views = 2
     capturable = True
+    takes_checked = True
 
     def prepare(self, classifier: Classifier) -> None:
         self.plus = plus.MaskingPlus(
@@ -25,12 +26,13 @@ class MaskingPlus(Method):
         )
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.plus.criterion(logits, labels)
+        return self.plus.criterion(logits, *target_and_checked(labels))
 
     def loss(self, classifier: Classifier, views: Sequence[Tensor], labels: Tensor, done: Any) -> Tensor:
         logits, other_view = classifier(views[0]), classifier.inputs(views[1])
+        target, checked = target_and_checked(labels)
         with classifier.mixed_precision():
-            return self.plus(logits, labels, other_view, done)
+            return self.plus(logits, target, other_view, done, checked)
 
     def transition(self) -> Transition:
         return self.plus.transition()

@@ -8,6 +8,7 @@ from masking_fast.train.methods.masking import Masking
 
 class Oracle(Masking):
     uses_mask = False
+    takes_checked = False
 
     @staticmethod
     def build_criterion(task: Task) -> MaskingLoss:

@@ -42,7 +42,7 @@ def run_comparison(
         raise InputError(
             f"{name} is for {comparison.classes} classes, and {base.data} has {len(dataset.classes)}"
         )
-    base = replace(base, mask=comparison.noise or name)
+    base = replace(base, mask=comparison.noise or name, clean_train=False)
 
     runs: dict[str, list[dict[str, Any]]] = {variant: [] for variant in variants}
     with progress_bar(console) as progress:

@@ -1,0 +1,179 @@
+"""Training with checked labels. docs/checked-labels.md gives the reason for each part.
+
+A checked row's loss is the cross-entropy of its true class, with extra weight. Counts over the checked rows
+decide that weight, and how far the transition moves from the rule's towards the flips that they show.
+A row's miss is 1 − P(true class). Nothing here waits for the device.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from masking_fast._base import operators
+from masking_fast.backends import rule, value_checks
+from masking_fast.backends.rule import TINY, ramp
+from masking_fast.ops import learners
+from masking_fast.sparse.grid import Grid, grid_of
+from masking_fast.sparse.layout import Layout
+
+# Each pair goes from noise that depends on the class alone to noise that the classifier can learn.
+WEIGHT, TEMPERATURE, PSEUDO_ROWS, FLIP_FACTOR = (4, 30), (1, 3), (30, 2), (1, 2)
+# Each pair is a ramp: the values at which it leaves 0 and reaches 1.
+CONFIRMED, MISS_RATIO, OVER_CHANCE = (0.1, 0.3), (0.5, 0.9), (0.2, 0.7)
+ON_GIVEN_LABEL, OVER_DISAGREEMENT, OUTVOTED = (0.28, 0.43), (1.0, 1.3), (0.8, 1.2)
+OTHER_SHARES, LABELS_COVERED = (0.15, 0.25), (0.97, 0.995)
+MOST_OVER_DISAGREEMENT, MOST_FROM_VOTES, FADE, MANY_CELLS = 2.5, 0.9, 2, 16
+
+# From class numbers for each row and a temperature, each row's cross-entropy of logits / temperature.
+CrossEntropy = Callable[[Tensor, Tensor | None], Tensor]
+
+
+class Counts(NamedTuple):
+    """Views of `rule.State.checked`."""
+
+    cells: Tensor  # [nnz]: checked rows, by true class and given label
+    unlabelled: Tensor  # [C]: those with no given label, by true class
+    rows: Tensor  # [2]: all rows, and the checked ones
+    recent: Tensor  # [5], faded: wrong labels, confirmed ones, the misses of each, and P(wrong label)
+    systematic: Tensor  # [1]: from 0 to 1, how far the classifier learns the wrong labels
+
+    @classmethod
+    def of(cls, flat: Tensor, layout: Layout) -> "Counts":
+        return cls(*flat.split([layout.nnz, layout.classes, 2, 5, 1]))
+
+
+def vetted(checked: Any, target: Any, classes: int, ignore_index: int) -> Tensor:
+    """`checked`, as int64."""
+    if not isinstance(target, Tensor) or target.is_floating_point():
+        raise ValueError("target must be a tensor of class numbers when checked is given")
+    if not isinstance(checked, Tensor):
+        raise ValueError(f"checked must be a tensor, got {type(checked).__name__}")
+    if checked.is_floating_point() or checked.is_complex() or checked.dtype == torch.bool:
+        raise ValueError(
+            f"checked must hold class numbers, and ignore_index where nobody has looked, got {checked.dtype}"
+        )
+    if checked.shape != target.shape or checked.device != target.device:
+        raise ValueError(
+            f"checked is {list(checked.shape)} on {checked.device}, but target is {list(target.shape)} on "
+            f"{target.device}"
+        )
+    try:
+        return value_checks.labels(checked.long(), classes, ignore_index)
+    except IndexError as error:
+        raise IndexError(str(error).replace("target", "the checked class")) from None
+
+
+@torch.no_grad()
+def count(given: Tensor, true: Tensor, losses: Tensor, layout: Layout) -> Tensor:
+    """A batch's `Counts`, flat. `given` and `true` are -1 where a row has none. `losses` is `[2, rows]`: the
+    cross-entropy of each row's true class, and of its given label."""
+    flat = losses.new_zeros(layout.nnz + layout.classes + rule.CHECKED_TOTALS, dtype=torch.float32)
+    counts, checked, labelled = Counts.of(flat, layout), true >= 0, given >= 0
+    paired, wrong = checked & labelled, checked & labelled & (true != given)
+    cell, stored = true.clamp(min=0) * layout.classes + given.clamp(min=0), paired
+    if layout.nnz < layout.classes**2:
+        keys = layout.keys()
+        found = torch.searchsorted(keys, cell)
+        cell, stored = found, paired & (keys[found] == cell)
+    counts.cells.index_add_(0, cell, stored.float())
+    counts.unlabelled.index_add_(0, true.clamp(min=0), (checked & ~labelled).float())
+    counts.rows.copy_(torch.stack([checked | labelled, checked]).sum(1))
+    miss, on_given = (-losses[0]).expm1().neg().nan_to_num(0), (-losses[1]).exp().nan_to_num(0)
+    kinds = torch.stack([wrong, paired & ~wrong]).float()
+    counts.recent.copy_(torch.cat([kinds, kinds * miss, kinds[:1] * on_given]).sum(1))
+    return flat
+
+
+def take_in(flat: Tensor, new: Tensor, layout: Layout) -> None:
+    counts = Counts.of(flat, layout)
+    seen = counts.rows[0] + rule.FADE_OFFSET
+    counts.recent.mul_((seen / (seen + Counts.of(new, layout).rows[0])) ** FADE)
+    flat.add_(new)
+
+
+def weights(flat: Tensor, layout: Layout) -> Tensor:
+    """An unchecked row's weight and a checked one's, whose mean over all rows is 1; and the temperature."""
+    counts = Counts.of(flat, layout)
+    weight, share = _between(WEIGHT, counts.systematic), counts.rows[1] / (counts.rows[0] + TINY)
+    unchecked = 1 / (1 + share * (weight - 1))
+    return torch.cat([unchecked, unchecked * weight, _between(TEMPERATURE, counts.systematic)])
+
+
+def trust(counts: Counts) -> Tensor:
+    """From 0 to 1: whether the checked rows may stand for the others. It is 0 for corrections alone, which
+    confirm no label. It is 0 for the top suspects too: of those, the classifier knows the wrong labels'
+    true classes best, and gives the wrong labels less than it gives any other class."""
+    wrong, confirmed, wrong_miss, confirmed_miss, on_given = counts.recent
+    miss_ratio = (wrong_miss * confirmed) / (confirmed_miss * wrong + TINY)
+    over_chance = on_given * (len(counts.unlabelled) - 1) / (wrong_miss + TINY)
+    confirms = ramp(confirmed / (wrong + confirmed + TINY), CONFIRMED)
+    return confirms * ramp(miss_ratio, MISS_RATIO) * ramp(over_chance, OVER_CHANCE)
+
+
+@torch.no_grad()
+def anchor(state: rule.State, layout: Layout) -> None:
+    """Moves the transition that `rule.refresh` has just written, and sets `Counts.systematic`."""
+    grid, counts, sums = grid_of(layout), Counts.of(state.checked, layout), rule.Sums.of(state.counts, layout)
+    votes, trusted = grid.shaped(sums.votes), trust(counts)
+    wrong, confirmed, wrong_miss, _, on_given = counts.recent
+    disagreement = 1 - grid.diagonal(votes).sum() / (votes.sum() + sums.off_support.sum() + TINY)
+    excess = wrong / ((wrong + confirmed) * disagreement.clamp(min=0) + TINY)
+    learned = trusted * ramp(on_given / (wrong_miss + TINY), ON_GIVEN_LABEL) * ramp(excess, OVER_DISAGREEMENT)
+    shifted = _class_shares_differ(counts, grid.column_sums(votes))
+    counts.systematic.copy_(learned.maximum(shifted))
+
+    seen = grid.shaped(_distinct_rows(counts.cells))
+    size, largest_flip = grid.row_sums(seen), grid.row_maxima(grid.fill_diagonal_(seen.clone(), 0))
+    outvoted = ramp(largest_flip / (grid.diagonal(seen) + 1), OUTVOTED)
+    pull = trusted * size / (size + _between(PSEUDO_ROWS, outvoted.maximum(learned)))
+
+    # Doubtful rows are checked first, so the unchecked rows limit how common the flips are taken to be.
+    stay = grid.fill_diagonal_(torch.zeros_like(votes), 1)
+    shown = stay.lerp(_rates(seen, stay, learned, grid), (MOST_OVER_DISAGREEMENT / excess).clamp(max=1))
+    s = grid.shaped(state.columns.index_select(0, layout.cells().place))
+    s = s.lerp(_rates(votes, stay, shifted, grid), MOST_FROM_VOTES * shifted)
+    state.columns.copy_(rule.columns_of(s.lerp(shown, grid.of_row(pull)).clamp_(min=0), grid))
+
+
+def _distinct_rows(cells: Tensor) -> Tensor:
+    """A row is counted again in each epoch. Of many cells the rarest holds one row, and so gives the unit."""
+    filled = cells > 0
+    in_rarest = (MANY_CELLS / filled.sum().clamp(min=1)).clamp(min=1)
+    return cells * (in_rarest / cells.where(filled, torch.inf).amin())
+
+
+def _class_shares_differ(counts: Counts, by_label: Tensor) -> Tensor:
+    """Rows with no given label have one sign of systematic noise: other class shares than the labels."""
+    unlabelled, labels = counts.unlabelled.sum(), by_label / (by_label.sum() + TINY)
+    distance = (counts.unlabelled / (unlabelled + TINY) - labels).abs().sum() / 2
+    covered = ramp((labels * (counts.unlabelled > 0)).sum(), LABELS_COVERED)
+    return (ramp(distance, OTHER_SHARES) * covered * unlabelled / (counts.rows[1] + TINY)).clamp(max=1)
+
+
+def _rates(counted: Tensor, stay: Tensor, systematic: Tensor, grid: Grid) -> Tensor:
+    """Each cell's share of its row. Flips that the classifier would learn are overstated, to resist them."""
+    counted = counted * _between(FLIP_FACTOR, systematic * (1 - stay)) + TINY * stay
+    return counted / grid.of_row(grid.row_sums(counted))
+
+
+def _between(ends: tuple[float, float], share: Tensor) -> Tensor:
+    low, high = ends
+    return low + (high - low) * share
+
+
+def _weigh(handle: Tensor, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
+    if (learner := learners.find(handle)) is None:
+        raise RuntimeError("this graph was traced from a loss that is gone")
+    return learner._weigh_checked(given, true, losses, learns)
+
+
+# Has a learner count a batch, and gives its `weights`. As an operator, it keeps a compiled graph whole.
+weigh = operators.define(
+    "weigh_checked",
+    "(Tensor handle, Tensor given, Tensor true, Tensor losses, bool learns) -> Tensor",
+    _weigh,
+    lambda handle, given, true, losses, learns: losses.new_empty(3, dtype=torch.float32),
+    stateful=True,
+)
