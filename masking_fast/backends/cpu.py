@@ -99,8 +99,8 @@ class _Passes:
         self._forward, self._backward = _kernels.elbo_passes(packing.elbo(job), rule.SHARPNESS, threads)
         self._constants = job.theta, job.leak, job.weight, options  # The plan has only their addresses.
         self._reduced, self._saved_size = bool(options.reduction), saved_size(job)
-        # A small step is bound by the code that it must fetch, and autograd runs `empty_like` anyway. So every
-        # fresh tensor comes from that, through a template that holds no memory.
+        # A small step's time goes on fetching code, and autograd runs `empty_like` anyway. So every fresh
+        # tensor comes from that, through a template that holds no memory.
         self._loss = (
             _SCALAR if options.reduction else _SCALAR.expand(job.target.shape[: job.logits.dim() - 1])
         )
