@@ -21,9 +21,10 @@ def seconds(steps):
             if turn and (turn + 1) * once[name] > SECONDS_PER_CONTESTANT:
                 continue
             rounds = math.ceil(SECONDS_PER_TURN / once[name])
-            timeit(
-                step, number=(rounds + 2) // 4
-            )  # The contestant before has left the cache and heap its way.
+            if (
+                once[name] < SECONDS_PER_CONTESTANT / TURNS
+            ):  # The one before has left the cache and heap its way.
+                timeit(step, number=math.ceil(rounds / 4))
             turns[name].append(timeit(step, number=rounds) / rounds)
     learning = cases.MODULE, cases.MODULE_COMPILED
     return {

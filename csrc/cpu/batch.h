@@ -109,8 +109,9 @@ struct GradOutput {
 
 // What one sweep over the logits writes. A forward pass has `losses`, and may have a gradient too.
 struct Outputs {
-  float* losses;  // each row's, if they are not reduced; null in a backward pass
-  Vote* votes;    // null for none
+  float* losses;    // each row's, if they are not reduced; null in a backward pass
+  float structure;  // K, which is part of each loss, for a shared theta
+  Vote* votes;      // null for none
   Matrix grad_logits;
   GradOutput grad_output;
 

@@ -1,5 +1,6 @@
-// The jobs on a theta that need every label's likelihood: the transition product, and the loss for soft or
-// smoothed targets. They take two passes, and any input may have a gradient. Normalised jobs use soft.h.
+// The jobs that need every label's likelihood, in full generality: the transition product, and the loss for
+// soft or smoothed targets where soft.h cannot serve. They take two passes, and any input may have a
+// gradient.
 #pragma once
 
 #include "draws.h"
@@ -101,7 +102,7 @@ class Dense {
     });
   }
 
-  std::vector<Sums> loss_forward(const Outputs& out, float shared_structure) {
+  std::vector<Sums> loss_forward(const Outputs& out) {
     return each_dense_tile(
         nullptr, nullptr, [&](auto& tile, const TileTargets& targets, Vec structure, Sums& sums) {
           Total total;
@@ -113,7 +114,7 @@ class Dense {
             total += sum;
           });
           Vec log_likelihood = select(targets.counted(), total.lanes(), 0.f);
-          Vec loss = row_loss(elbo_, log_likelihood, targets.mass, structure + shared_structure);
+          Vec loss = row_loss(elbo_, log_likelihood, targets.mass, structure + out.structure);
           out.add_losses(elbo_, targets.rows.first, targets.rows.size, loss, sums);
           return Vec(0.f);
         });

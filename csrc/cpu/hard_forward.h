@@ -20,7 +20,6 @@ class HardForward {
   const Saved& saved_;
   const Outputs& out_;
   Leak leak_;
-  float shared_structure_;
   int tile_rows_;
 
   // Where rows are split, the softmax of one thread's stretch of a row.
@@ -32,14 +31,13 @@ class HardForward {
   int stretches_per_row_ = 0;
 
  public:
-  HardForward(const Elbo& elbo, const Saved& saved, const Outputs& out, float shared_structure)
+  HardForward(const Elbo& elbo, const Saved& saved, const Outputs& out)
       : elbo_(elbo),
         model_(elbo.model),
         support_(model_.transition.support),
         saved_(saved),
         out_(out),
         leak_(leak_of(model_)),
-        shared_structure_(shared_structure),
         tile_rows_(rows_in_cache(support_.classes)) {}
 
   std::vector<Sums> run(Team team) {
@@ -76,7 +74,7 @@ class HardForward {
   }
 
   void work(HardTile<T>& tile, Chunk* chunk, Sums& sums) const {
-    Vec structure = shared_structure_;
+    Vec structure = out_.structure;
     for (int lane = 0; chunk && lane < tile.size; ++lane)
       structure.v[lane] = draw(tile.row[lane], tile.label[lane], *chunk);
 

@@ -15,20 +15,22 @@ namespace {
 
 static_assert(sizeof(RowState<float>) == kSavedPerRow * sizeof(float));
 
-// Those for a normalised job alone save no state for a row: a backward pass with work to do runs them again.
+// Only the first saves a state for each row. A backward pass with work to do runs the others again.
 enum class Kernel {
   kHard,       // hard_forward.h and hard_backward.h: hard targets
   kPixels,     // pixels.h: normalised, with hard targets and [B, C, ...] logits
   kShortRows,  // hard_lanes.h: normalised, with hard targets and few classes
-  kSoft,       // soft.h and mixup.h: normalised, with soft or smoothed targets
-  kDense,      // dense.h: a theta, with soft or smoothed targets
+  kSoft,       // soft.h and mixup.h: soft or smoothed targets, with a leak
+  kDense,      // dense.h: those with no leak, a theta per sample, or more gradients than the logits'
 };
 
-Kernel kernel_for(const Elbo& elbo) {
+Kernel kernel_for(const Elbo& elbo, bool only_logits = true) {
   if (elbo.model.rows == 0) return Kernel::kHard;  // its addresses are null
   const Transition& transition = elbo.model.transition;
-  if (!elbo.target.labels || elbo.target.smoothing != 0)
-    return transition.normalised ? Kernel::kSoft : Kernel::kDense;
+  if (!elbo.target.labels || elbo.target.smoothing != 0) {
+    bool bounded = transition.normalised || leak_of(elbo.model).floor >= kLinearLimit;
+    return bounded && only_logits && !transition.per_sample ? Kernel::kSoft : Kernel::kDense;
+  }
   if (elbo.model.pixels > 1) return Kernel::kPixels;
   return transition.normalised && transition.support.classes <= kShortRow ? Kernel::kShortRows
                                                                           : Kernel::kHard;
@@ -69,21 +71,21 @@ void elbo_forward(int threads, const Elbo& elbo, float* loss, float* buffer, con
   bool writes = !std::isnan(assumed);
   *saved.header = {float(denominator), float(writes), writes ? assumed : 0.f};
   Outputs out{loss,
+              prepare(team, elbo, saved),
               elbo.voter_stride ? saved.votes : nullptr,
               writes ? grad_logits : Matrix{},
               {&assumed, 0, elbo.sign / saved.header->denominator}};
 
-  float structure = prepare(team, elbo, saved);
   std::vector<Sums> sums;
   switch (kernel) {
     case Kernel::kHard:
       with_type(elbo.model.logits.dtype,
-                [&](auto t) { sums = HardForward<decltype(t)>(elbo, saved, out, structure).run(team); });
+                [&](auto t) { sums = HardForward<decltype(t)>(elbo, saved, out).run(team); });
       break;
     case Kernel::kPixels: sums = sweep_pixels(team, elbo, saved, out); break;
     case Kernel::kShortRows: sums = sweep_short_rows(team, elbo, saved, out); break;
     case Kernel::kSoft: sums = sweep_soft(team, elbo, saved, out); break;
-    case Kernel::kDense: sums = Dense(team, elbo, saved).loss_forward(out, structure); break;
+    case Kernel::kDense: sums = Dense(team, elbo, saved).loss_forward(out); break;
   }
   if (elbo.reduction != Reduction::kNone) *loss = float(total(sums, &Sums::loss) / denominator);
 }
@@ -93,10 +95,10 @@ void elbo_backward(int threads, const Elbo& elbo, float* buffer, const Matrix& g
   Saved saved(buffer, elbo);
   GradOutput grad_output{static_cast<const float*>(given.data), given.stride,
                          elbo.sign / saved.header->denominator};
-  Outputs again{nullptr, nullptr, out.logits, grad_output};
+  Outputs again{nullptr, 0.f, nullptr, out.logits, grad_output};
   Tallies tallies(elbo.model.transition.support);
   std::vector<Sums> sums;
-  switch (kernel_for(elbo)) {
+  switch (kernel_for(elbo, !out.target && !out.theta && !out.leak)) {
     case Kernel::kHard:
       with_type(elbo.model.logits.dtype, [&](auto t) {
         sums = HardBackward<decltype(t)>(elbo, saved, grad_output, out).run(team, tallies);

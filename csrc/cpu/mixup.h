@@ -142,7 +142,8 @@ class MixedRows {
     for (int lane = 0; out_.grad_logits && lane < rows; ++lane)
       write_gradient(first + lane, lane, labels[lane], softmax_scale.v[lane], share_scales);
 
-    out_.add_losses(elbo_, first, rows, row_loss(elbo_, log_likelihood, targets.mass, Vec(0.f)), sums);
+    out_.add_losses(elbo_, first, rows, row_loss(elbo_, log_likelihood, targets.mass, Vec(out_.structure)),
+                    sums);
     out_.each_voter(elbo_, first, rows, [&](int lane, Vote& vote) {
       auto [i, share] = labels[lane].heaviest();
       vote = share > 0 ? vote_of(labels[lane].label[i], softmax.top[lane], share, softmax.sums.all.v[lane],

@@ -1,5 +1,5 @@
-// The loss, votes and gradient of a normalised job with soft or smoothed targets, in one pass. A backward
-// pass runs the same kernel. The leak bounds every likelihood below, so all is in linear space.
+// The loss, votes and gradient in the logits for soft or smoothed targets, in one pass. A backward pass runs
+// the same kernel. The leak must bound every likelihood below, so that all can be in linear space.
 //
 // With p = softmax(z), c[j] the weight of label j in the loss, and r[j] = c[j] (1 - leak) / P(j):
 //
@@ -221,7 +221,8 @@ class SoftTile {
       });
     }
     Vec log_likelihood = select(targets.counted(), swept.log_likelihood, 0.f);
-    out_.add_losses(elbo_, first, size, row_loss(elbo_, log_likelihood, targets.mass, Vec(0.f)), sums);
+    out_.add_losses(elbo_, first, size, row_loss(elbo_, log_likelihood, targets.mass, Vec(out_.structure)),
+                    sums);
   }
 };
 
