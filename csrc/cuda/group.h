@@ -138,7 +138,7 @@ MF_DEVICE bool takes_last_ticket(uint64_t* ticket, int blocks) {
       for (uint64_t seen = before + 1; !tagged(seen);) seen = replace_if(ticket, seen, kTag);
       before = count_releasing(ticket);
     }
-    if ((last = before == kTag + (blocks - 1))) __threadfence(), *ticket = 0;
+    if ((last = before == kTag + (blocks - 1))) __threadfence(), replace_if(ticket, kTag + blocks, 0);
   }
   return __syncthreads_or(last);
 }
