@@ -97,6 +97,11 @@ def test_the_tutorials_commands_list_the_misfiled_images_first(tutorial, folder)
     assert "data:image/jpeg" in Path(folder, "report.html").read_text(encoding="utf-8")
 
 
+def test_the_tutorial_predicts_as_its_run_did(tutorial):
+    right = [row["predicted"] == Path(row["sample"]).parent.name for row in rows_of(Path("predictions.csv"))]
+    assert (len(right), np.mean(right)) == (16, metrics_of(Path("runs/corrected"))["test_accuracy"])
+
+
 def test_the_tutorials_loop_lists_the_misfiled_images_first(tutorial):
     assert all(is_misfiled(tutorial["data"].samples[row][0]) for row in tutorial["findings"].suspects[:20])
 

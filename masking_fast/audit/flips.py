@@ -64,7 +64,9 @@ class Counts(NamedTuple):
     def of_votes(cls, true: Tensor, given: Tensor, votes: Tensor, classes: int) -> "Counts":
         keys, sums = _summed(true * classes + given, votes, classes**2)
         total, squares = (true.bincount(weights, classes) for weights in (votes, votes**2))
-        return cls(keys // classes, keys % classes, sums / total[keys // classes], (total**2 / squares).nan_to_num(0))
+        return cls(
+            keys // classes, keys % classes, sums / total[keys // classes], (total**2 / squares).nan_to_num(0)
+        )
 
     @classmethod
     def of_checked(
@@ -99,7 +101,9 @@ class Counts(NamedTuple):
         labels, chances = (column.index_select(1, sample) for column in outputs)
         expected = (lacking / true.bincount(votes, classes))[true] * votes * chances
         cells = torch.cat([self.true * classes + self.given, (true * classes + labels).flatten()])
-        keys, sums = _summed(cells, torch.cat([self.rate * self.samples[self.true], expected.flatten()]), classes**2)
+        keys, sums = _summed(
+            cells, torch.cat([self.rate * self.samples[self.true], expected.flatten()]), classes**2
+        )
         true = keys // classes
         return Counts(true, keys - true * classes, sums / true.bincount(sums)[true], self.samples + lacking)
 
