@@ -49,7 +49,8 @@ class _Products:
         self.hard, self.empty_like = kernels.elbo(_hard(job)), kernels.empty_like
         self.sizes = [kernels.saved_size(_hard(job)), job.logits.numel(), 1]
         self.voters, self.voter_stride = job.voters, job.voter_stride
-        self.options, self.leak, self.weight = job.options, job.leak, job.weight
+        self.options, self.weight = job.options, job.weight
+        self.leak: Any = job.leak  # A normalised job has one.
         self.columns = job.theta  # [label, true class], laid flat
 
     def forward(
@@ -98,6 +99,6 @@ class _Products:
             # The leak adds the same to each class's sum, which the softmax's derivative takes out again.
             pulled = (ratios.view_as(logits) @ self.columns.view(classes, classes)).mul_(softmax)
         gradient = softmax.mul_(pulled.sum(1, keepdim=True)).sub_(pulled)
-        scale = grad_output * self.options.sign * (1 - self.leak) / denominator  # type: ignore[operator]
+        scale = grad_output * self.options.sign * (1 - self.leak) / denominator
         out = self.empty_like(logits) if grad_logits is None else grad_logits
         return {"logits": torch.mul(gradient, scale[:, None], out=out).masked_fill_(~live[:, None], 0)}

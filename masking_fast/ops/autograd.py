@@ -38,7 +38,8 @@ def run_forward(job: Job, backend: str, guess: Tensor | None = None) -> tuple[Te
     job = KERNELS[backend].plain(job)
     if isinstance(job, Elbo):
         return full_support.passes(KERNELS[backend], job).forward(job.logits, job.target, guess)
-    return *getattr(_passes(job, backend), f"{NAMES[type(job)]}_forward")(job), None
+    result, saved = getattr(_passes(job, backend), f"{NAMES[type(job)]}_forward")(job)
+    return result, saved, None
 
 
 def run_backward(

@@ -115,7 +115,7 @@ class Estimator(nn.Module):
         """The flips of the support that are common among recent sure samples, for a person to review."""
         cells, state = self._support.indices(), rule.State._make(_parts(self._buffers))
         rate, samples = rule.rates((state.counts + state.evidence).cpu().double(), self._support.layout())
-        common = common_flips(*cells, rate, samples, by_a_model=True)
+        common = common_flips(cells[0], cells[1], rate, samples, by_a_model=True)
         return Mask.from_pairs(cells.T[common], self._mask.classes or self._mask.num_classes)
 
     def extra_repr(self) -> str:
@@ -135,7 +135,8 @@ class Estimator(nn.Module):
         if transformed or exporting:  # These need to see where the tensors come from.
             return self.columns.to(logits.device, copy=True), self.leak.to(logits.device, copy=True), False
         if compiling:
-            return *learners.snapshot(self._handle, logits.detach(), self._support.nnz), learns
+            columns, leak = learners.snapshot(self._handle, logits.detach(), self._support.nnz)
+            return columns, leak, learns
         return *self._snapshot(logits.device), learns
 
     def _read(self, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -218,7 +218,7 @@ def _labels_grid(shape: Shape, grain: Grain) -> Grid:
     )
 
 
-def _most_splits(classes: int) -> int:
+def _most_splits(classes: int) -> Any:
     return torch.sym_min(2 * (classes // LEAST_STRETCH), MOST_SPLITS)
 
 
