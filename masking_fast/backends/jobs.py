@@ -86,7 +86,7 @@ class Elbo(NamedTuple):
         if not self.options.votes:
             return 0
         most = torch.sym_max(MOST_VOTERS, VOTERS_PER_CLASS * self.options.layout.classes)
-        return torch.sym_min(self.rows, most)
+        return torch.sym_min(self.rows, most)  # type: ignore[return-value]
 
     @property
     def voter_stride(self) -> int:
