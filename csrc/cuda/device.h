@@ -130,7 +130,7 @@ MF_DEVICE void store_relaxed(uint32_t* to, uint32_t word) {
                : "memory");
 }
 
-// How often a thread looks for another block's word before it gives up: for about a quarter of a millisecond.
+// How often a thread looks for another block's word before it gives up.
 constexpr int kPatience = 512;
 MF_DEVICE void pause() { __nanosleep(64); }
 
