@@ -136,7 +136,7 @@ def plan(shape: Shape, tile: Tile, grain: Grain, multiprocessors: int, ordered: 
         tile, planes = dense_tile(shape.rows, shape.classes, stack), max(2, stack)
     elif tile.height == 1:
         held = tile.lanes * tile.depth * VECTOR_BYTES // shape.itemsize
-        splits = _cover(shape.classes, held) if grain.holds_rows else BUSY_BLOCKS // shape.rows
+        splits = _cover(shape.classes, held) if grain.holds_rows else 4 * multiprocessors // shape.rows
         # A row's blocks wait for each other, so the GPU must have space for all of them at once.
         splits = _within(splits, 1, min(_most_splits(shape.classes), multiprocessors))
     if grain.holds_rows and not planes:  # Slots that no row fills would only take shared memory.

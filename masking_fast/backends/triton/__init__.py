@@ -5,11 +5,11 @@ from torch import Tensor
 from masking_fast.backends.gpu.plans import TOTALS, Grain, Sweep
 from masking_fast.backends.jobs import Elbo, Sigmoid, Structure
 from masking_fast.backends.triton import language, soft, support
-from masking_fast.backends.triton.launches import Launches, launch, sweep_settings
+from masking_fast.backends.triton.launches import Launch, Launches, sweep_settings
 from masking_fast.backends.triton.sigmoid import tempered_sigmoid
 from masking_fast.backends.triton.transpose import transpose_tiles
 
-GRAIN = Grain(rows=1, cells=1, blocks=8192, holds_rows=False, partials=soft.PARTIALS.value)
+GRAIN = Grain(rows=1, cells=1, blocks=4096, holds_rows=False, partials=soft.PARTIALS.value)
 LEAST_CAPABILITY = 8, 0
 _SIGMOID_BLOCK = 2048
 
@@ -30,7 +30,7 @@ def theta_gradient(job: Elbo, sweep: Sweep, tallies: Tensor, out: Tensor) -> Non
         "out": out,
         "TALLIED": True,
     }
-    launch(support.theta_gradient, (sweep.blocks, sweep.parts), settings)
+    Launch(support.theta_gradient, (sweep.blocks, sweep.parts), settings).run()
 
 
 def structure(job: Structure, sweep: Sweep, grad_output: Tensor | None, out: Tensor) -> None:
@@ -43,7 +43,7 @@ def structure(job: Structure, sweep: Sweep, grad_output: Tensor | None, out: Ten
         "TALLIED": False,
     }
     kernel = support.structure if grad_output is None else support.theta_gradient
-    launch(kernel, (sweep.blocks, sweep.parts), settings)
+    Launch(kernel, (sweep.blocks, sweep.parts), settings).run()
 
 
 def sigmoid(job: Sigmoid, grad_output: Tensor | None, out: Tensor) -> None:

@@ -24,12 +24,11 @@ class Labelling(NamedTuple):
 
 
 @triton.jit
-def live_labels(target: tl.tensor, labelling: Labelling, row: tl.tensor, inside: tl.tensor) -> tl.tuple:
+def live_labels(given: tl.tensor, labelling: Labelling, inside: tl.tensor) -> tl.tuple:
     """Each row's label, whether the row counts, and whether its label is out of range.
 
     A row of the last kind does not count. The label of a row that does not count is 0, a valid index.
     """
-    given = tl.load(target + row, inside, 0)
     counts = inside & (tl.where(given == labelling.ignore_index, labelling.ignores, 0) == 0)
     live = counts & (given >= 0) & (given < labelling.classes)
     return tl.where(live, given, 0).to(tl.int32), live, live != counts
@@ -49,7 +48,7 @@ def read_labels(target: tl.tensor, labelling: Labelling, row: tl.tensor, inside:
     """`live_labels` for any target, with the rows' masses in third place."""
     label, live, mass, stray = tl.zeros(row.shape, tl.int32), inside, inside.to(tl.float32), row < 0
     if target is not None and target.dtype.element_ty == tl.int64:
-        label, live, stray = live_labels(target, labelling, row, inside)
+        label, live, stray = live_labels(tl.load(target + row, inside, 0), labelling, inside)
         mass = masses(labelling, label, live)
     return label, live, mass, stray
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from masking_fast.backends.triton import batch, maths
 from masking_fast.backends.triton.batch import DENOMINATOR, LEAK, NONE, TOTALS, Labelling
-from masking_fast.backends.triton.language import add, index_of, kernel, read, write
+from masking_fast.backends.triton.language import add, index_of, is_given, kernel, read, write
 from masking_fast.backends.triton.maths import INFINITY
 from masking_fast.backends.triton.rows import Span, row_sums
 from masking_fast.sparse.layout import Cells
@@ -70,13 +70,13 @@ def _by_row(x: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 @kernel
 def forward(
     logits: tl.tensor,
-    logits_stride: tl.int64,
     target: tl.tensor,
+    saved: tl.tensor,
+    result: tl.tensor,
+    logits_stride: tl.int64,
     target_stride: tl.int64,
     weight: tl.tensor,
     packed: tl.tensor,
-    saved: tl.tensor,
-    result: tl.tensor,
     rows: tl.int64,
     classes: tl.int32,
     nnz: tl.int32,
@@ -160,7 +160,7 @@ def _walk_rows(
         term = shifted + tl.load(log_s + here[None, :], wanted, -INFINITY)
         share = tl.load(slots + classes, wanted, 0.0) * tl.exp(term - tl.load(slots, wanted, 0.0))
         posterior += share
-        if tallies is not None:
+        if is_given(tallies):
             if per_sample != 0:
                 tl.store(tallies + own + here[None, :], share, wanted)
             else:
@@ -172,18 +172,18 @@ def _walk_rows(
 @kernel
 def backward(
     logits: tl.tensor,
-    logits_stride: tl.int64,
     target: tl.tensor,
-    target_stride: tl.int64,
-    weight: tl.tensor,
-    packed: tl.tensor,
     saved: tl.tensor,
     scratch: tl.tensor,
     grad_output: tl.tensor,
-    grad_output_stride: tl.int64,
     grad_logits: tl.tensor,
     grad_target: tl.tensor,
     tallies: tl.tensor,
+    logits_stride: tl.int64,
+    target_stride: tl.int64,
+    weight: tl.tensor,
+    packed: tl.tensor,
+    grad_output_stride: tl.int64,
     rows: tl.int64,
     classes: tl.int32,
     nnz: tl.int32,
@@ -239,7 +239,7 @@ def backward(
                 given = batch.targets(target, row * target_stride, label, column, valid)
                 factor = tl.where(valid, -scale[:, None] * batch.class_weights(labelling, column), 0.0)
                 grad_log_p = factor * ((1.0 - smoothing) * given + smoothing * leak.uniform)
-                if grad_target is not None:
+                if is_given(grad_target):
                     derivative = tl.where(log_p == -INFINITY, 0.0, factor * (1.0 - smoothing) * log_p)
                     write(grad_target + out, derivative, valid)
             slots = planes + column[None, :]
@@ -250,7 +250,7 @@ def backward(
         tl.debug_barrier()
 
         own = row * (nnz + TOTALS)
-        if tallies is not None:
+        if is_given(tallies):
             totals = tl.sum(leak_sums, 1), scale * mass
             batch.tally_totals(tallies + own + nnz, tallies + copy + nnz, totals, live, per_sample)
 
@@ -270,7 +270,7 @@ def backward(
                 parts = _walk_rows(cells, last, WIDTH, its, context, tallies, copy)
                 posterior = tl.where(lane[None, :] == pick, tl.sum(parts, 1)[:, None], posterior)
                 pending = tl.where(lane == pick, 0, pending)
-            if grad_logits is not None:
+            if is_given(grad_logits):
                 pointers = grad_logits + row[:, None] * classes + column[None, :]
                 write(pointers, posterior - softmax_scale * tl.exp(shifted), inside[:, None] & within)
         tl.debug_barrier()

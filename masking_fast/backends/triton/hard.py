@@ -58,7 +58,6 @@ def loss(
     logits: tl.tensor,
     target: tl.tensor,
     saved: tl.tensor,
-    scratch: tl.tensor,
     result: tl.tensor,
     grad_output: tl.tensor,
     grad_logits: tl.tensor,
@@ -105,7 +104,7 @@ def loss(
     HELD: tl.constexpr,
     CONGRUENT: tl.constexpr,
 ) -> None:
-    """A forward pass has a `result`. Any other buffer but the first three may be null."""
+    """A forward pass has a `result`. Every buffer after `saved` may be null, and so may `weight`."""
     header, index, forward = saved + header_at, index_of(packed, classes, nnz), is_given(result)
     labelling = Labelling(weight, ignores, ignore_index, classes)
     if STAGE == SUM_STRETCHES:
@@ -130,8 +129,13 @@ def loss(
     terms = maths.leak_terms(tl.load(leak if NORMALISED else header + LEAK), classes)
     thread = tl.arange(0, HEIGHT * LANES)
     unit, losses, leads = sign / denominator, tl.zeros(thread.shape, tl.float32), thread % LANES == 0
-    for first_row in range(block * HEIGHT, rows, tl.num_programs(0) * HEIGHT):
+    # Labels are read a tile ahead, so that the loads of the logits wait for nothing.
+    row, step = block * HEIGHT + thread // LANES, tl.num_programs(0) * HEIGHT
+    ahead = _labels(tl.load(target + row, row < rows, 0), row < rows, labelling, index, thread < 0)
+    for first_row in range(block * HEIGHT, rows, step):
         row = first_row + (thread // LANES).to(tl.int64)
+        label, live, begin, end, strays = ahead
+        following = tl.load(target + row + step, row + step < rows, 0)
         inside, draw = row < rows, row * per_sample
         has_voter = forward & votes.any_voter(first_row, voter_stride, HEIGHT) if NORMALISED else False
         if PIXELS:
@@ -139,10 +143,7 @@ def loss(
             z, out, stride = logits + offset, grad_logits + offset, pixels
         else:
             z, out, stride = logits + row * logits_stride, grad_logits + row * grad_logits_stride, 1
-        label, live, stray = batch.live_labels(target, labelling, row, inside)
-        begin, end = tl.load(index.column_start + label), tl.load(index.column_start + label + 1)
-        # A short row is read even if it is ignored, or its loads would wait for the label's.
-        span = Span(z + low, stride, tl.where(inside if HELD else live, size, 0), size)
+        span = Span(z + low, stride, tl.where(live, size, 0), size)
         full, full_column = live & (end - begin == classes), theta + begin + low if FULL_COLUMNS else None
         if STAGE == WHOLE_ROWS or STAGE == SUM_STRETCHES:  # noqa: SIM109
             sums = row_sums(span, full_column, full, LANES, DEPTH, VECTOR, EDGES, HELD)
@@ -160,12 +161,12 @@ def loss(
             # Sources ascend, so this stretch's are no further from their places than the column has gaps.
             begin, end = tl.maximum(begin, end - (classes - low)), tl.minimum(end, begin + low + size)
         end = tl.where(live & ~linear if FULL_COLUMNS else live, end, begin)
-        longest = widest_column
-        if widest_column > 2 * LANES + 2:  # Otherwise idle steps cost less than finding the longest.
-            longest = tl.max(end - begin)
         transition = theta + 0 * draw if NORMALISED else saved + log_s_at + draw * nnz
         column = Column(begin, low, low + size, z, stride, transition)
         held = _sources(column, end, index, 0, LANES, NORMALISED, STAGE)
+        longest = widest_column
+        if widest_column > 2 * LANES + 2:  # Otherwise idle steps cost less than finding the longest.
+            longest = tl.max(end - begin)
         if STAGE != JOIN_STRETCHES:
             shifts, totals = maths.include(LOWEST, 0.0, (held.z - shift) + held.log_s)
             for at in range(LANES, longest, LANES):
@@ -175,6 +176,8 @@ def loss(
             if FULL_COLUMNS:
                 column_shift = tl.where(linear, 0.0, column_shift)
                 column_total = tl.where(linear, sums.emitted, column_total)
+
+        ahead = _labels(following, row + step < rows, labelling, index, strays)
 
         if STAGE == SUM_STRETCHES:
             top = low + top_class(span, sums, LANES, VECTOR)
@@ -186,17 +189,13 @@ def loss(
             log_p, kept, grad_leak = maths.likelihood(total, column_shift, column_total, terms)
             if writes | is_given(tallies):
                 scale = tl.where(live, tl.load(grad_output + row * grad_output_stride, live) * unit * mass, 0)
-                softmax_scale = scale * kept / total
+                softmax_scale = tl.where(live, scale * kept / total, 0.0)
                 share_scale = scale * kept * maths.inverse_or_zero(column_total)
                 if writes:
                     if STAGE == FROM_TABLE:
-                        tl.store(out, scale * kept, inside & leads)
+                        tl.store(out, tl.where(live, scale * kept, 0.0), inside & leads)
                     else:
-                        factors = (
-                            live,
-                            softmax_scale,
-                            tl.where(linear, share_scale * tl.exp(-column_shift), 0),
-                        )
+                        factors = softmax_scale, tl.where(linear, share_scale * tl.exp(-column_shift), 0.0)
                         written = Span(out + low, stride, tl.where(inside, size, 0), size)
                         write_gradient(
                             span, written, sums, shift, factors, full_column, linear,
@@ -221,7 +220,6 @@ def loss(
                         )
 
             if forward & (split == 0):
-                batch.refuse(stray)
                 row_loss = -log_p
                 if not NORMALISED:
                     row_loss += batch.structure_cost(
@@ -238,9 +236,20 @@ def loss(
                     votes.save(
                         saved, row, inside & leads, voter_stride, live & (tl.abs(log_p) < INFINITY), vote
                     )
-    if STAGE != SUM_STRETCHES:  # noqa: SIM102 (decided when compiling)
+    if STAGE != SUM_STRETCHES:
+        batch.refuse(ahead[4])  # It has a barrier, so it stays out of the loop.
         if forward & (split == 0) & (reduction != NONE):
             batch.reduce(tl.sum(tl.where(leads, losses, 0.0)), denominator, header, saved + totals_at, result)
+
+
+@triton.jit
+def _labels(
+    given: tl.tensor, inside: tl.tensor, labelling: Labelling, index: Cells, strays: tl.tensor
+) -> tl.tuple:
+    """The labels, which rows count, their columns' bounds, and whether any label so far was out of range."""
+    label, live, stray = batch.live_labels(given, labelling, inside)
+    bounds = index.column_start + label
+    return label, live, tl.load(bounds), tl.load(bounds + 1), strays | stray
 
 
 @triton.jit

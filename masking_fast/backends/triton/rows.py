@@ -180,13 +180,13 @@ def _write(
     ALIGNED: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> None:
-    live, softmax_scale, column_scale = factors
+    softmax_scale, column_scale = factors
     for i in tl.static_range(len(tiles)):
         _start, place, inside = tiles[i]
         factor = softmax_scale
         if column is not None:
             factor = softmax_scale - column_scale * _column(column, has_column, place, inside)
-        gradient = narrow(tl.where(live, factor * terms[i], 0.0), out.first.dtype.element_ty)
+        gradient = narrow(factor * terms[i], out.first.dtype.element_ty)
         pointers = _pointers(out.first, out.stride, place, ALIGNED)
         tl.store(pointers, gradient, inside, eviction_policy=EVICTION)
 
@@ -207,11 +207,11 @@ def write_gradient(
     HELD: tl.constexpr,
     CONGRUENT: tl.constexpr,
 ) -> None:
-    """`exp(z - shift) * (softmax_scale - column_scale * s)`, or 0 in a row that is not live.
+    """`exp(z - shift) * (softmax_scale - column_scale * s)`. A row that is not read has terms of 0.
 
     `sums` is None if another launch took them. CONGRUENT says that `out` is aligned as the logits are.
     """
-    live, softmax_scale, column_scale = factors
+    softmax_scale, column_scale = factors
     written = Span(span.first, span.stride, out.size, out.longest)
     if sums is None:
         lane_shift = shift
@@ -221,7 +221,7 @@ def write_gradient(
     else:
         lane_shift, terms = sums.lane_shift, sums.terms
     scale = exp(lane_shift - shift)
-    by_lane = live[:, None], (softmax_scale * scale)[:, None], (column_scale * scale)[:, None]
+    by_lane = (softmax_scale * scale)[:, None], (column_scale * scale)[:, None]
     tiles = _tiles(written, 0, LANES, DEPTH, VECTOR, EDGES, True)
     _write(out, tiles, terms, by_lane, column, has_column, CONGRUENT, "" if HELD else LAST_USE)
     if not HELD:

@@ -44,7 +44,6 @@ def loss(
     result: tl.tensor,
     grad_output: tl.tensor,
     grad_logits: tl.tensor,
-    tallies: tl.tensor,
     guess: tl.tensor,
     evidence: tl.tensor,
     theta: tl.tensor,
@@ -77,7 +76,7 @@ def loss(
     DEPTH: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Its buffers are those of `hard.loss`. SPLITS is a power of two, and at least the number of splits."""
+    """Buffers may be null, as in `hard.loss`. SPLITS is a power of two, and at least the number of splits."""
     SOFT: tl.constexpr = target.dtype.element_ty != tl.int64
     header, index, forward = saved + header_at, index_of(packed, classes, nnz), is_given(result)
     labelling, finishes = Labelling(weight, ignores, ignore_index, classes), stages & BY_CLASS != 0

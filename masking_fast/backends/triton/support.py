@@ -52,13 +52,13 @@ def _side(allowed: tl.tensor, cell: tl.tensor, present: tl.tensor) -> tl.tensor:
 
 @kernel
 def normalise(
+    saved: tl.tensor,
     theta: tl.tensor,
     theta_stride: tl.int64,
     leak: tl.tensor,
     fixed_leak: tl.float32,
     packed: tl.tensor,
     allowed: tl.tensor,
-    saved: tl.tensor,
     draws: tl.int64,
     classes: tl.int32,
     nnz: tl.int32,

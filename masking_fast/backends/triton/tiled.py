@@ -108,12 +108,16 @@ def head_backward(job: Head, saved: Tensor, grad_output: Tensor, wanted: Wanted)
         table.new_empty(2, rows),
         table.new_empty(len(table) - rows * _SOURCES_AT, dtype=torch.int32),
     )
+    live_features = torch.empty_like(features)
+    outputs = found.get("features"), live_features, factors, keys
     with torch.cuda.device_of(features):
         tiled_kernels.features_gradient[rows, 1](
-            weight, table, grad_table, means, found.get("features"), factors, keys, **_by_row(job)
+            features, weight, table, grad_table, means, *outputs, **_by_row(job)
         )
         if "head_weight" in wanted or "head_bias" in wanted:
-            found |= _head_gradients(job, table, grad_table, factors, keys, wanted)
+            found |= _head_gradients(
+                job._replace(features=live_features), table, grad_table, factors, keys, wanted
+            )
     return found
 
 
@@ -148,7 +152,7 @@ def _head_gradients(
 def _operands(job: Head) -> tuple[Tensor, Tensor, Tensor | None]:
     operands = (getattr(job, name) for name in OPERANDS)
     features, weight, bias = (x if x is None else x.resolve_neg().contiguous() for x in operands)
-    return features, weight, bias
+    return features, weight, bias  # type: ignore[return-value]
 
 
 def _pitch(job: Head) -> int:

@@ -111,7 +111,9 @@ def _sources(
 ) -> tl.tuple:
     """Of this block's row: where they are listed, and how many there are."""
     index, row = index_of(packed, classes, nnz), tl.program_id(0) + tl.arange(0, 1)
-    label, live, _ = live_labels(labels, Labelling(labels, ignored[0], ignored[1], classes), row, row >= 0)
+    label, live, _ = live_labels(
+        tl.load(labels + row), Labelling(labels, ignored[0], ignored[1], classes), row >= 0
+    )
     begin, end = tl.load(index.column_start + label), tl.load(index.column_start + label + 1)
     return index.source + tl.sum(begin), tl.sum(tl.where(live, end - begin, 0))
 
@@ -161,7 +163,7 @@ def tabulate(
     tl.store(table + TOTAL, total * tl.exp2(tl.ceil(top) - top))
     if means is not None:
         tl.store(means + own, mean / total, inside)
-    top_class = 0
+    top_class = tl.full((), 0, tl.int32)
     if any_voter(row, voter_stride, 1):
         step = tl.load(parts + PER_PART * top_part + 2).to(tl.int32, bitcast=True) + tl.arange(0, SOME)
         best, best_class = tl.full((SOME,), -INFINITY, tl.float32), step
@@ -182,11 +184,13 @@ def tabulate(
 
 @triton.jit(do_not_specialize=["pitch", "classes", "nnz", "ignores", "ignore_index"])
 def features_gradient(
+    features: tl.tensor,
     weight: tl.tensor,
     table: tl.tensor,
     grad_table: tl.tensor,
     means: tl.tensor,
     out: tl.tensor,
+    live_features: tl.tensor,
     factors: tl.tensor,
     keys: tl.tensor,
     labels: tl.tensor,
@@ -198,7 +202,9 @@ def features_gradient(
     ignore_index: tl.int64,
     WIDTH: tl.constexpr,
 ) -> None:
-    """For one row. It also leaves its multiple and its log-sum to base 2, and its sources as keys to sort."""
+    """For one row. It also prepares `weight_gradient`'s inputs: the multiple and the log-sum to base 2, the
+    sources as keys to sort, and the features, with zeros for an ignored row's, which may be NaN.
+    """
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     table, grad_table = table + row * pitch, grad_table + row * pitch
     listed, count = _sources(labels, (ignores, ignore_index), packed, classes, nnz)
@@ -208,8 +214,10 @@ def features_gradient(
     tl.store(factors + row, multiple)
     tl.store(factors + rows + row, tl.where(count > 0, log_sum, INFINITY))
     own, inside = _places(row + tl.arange(0, 1), tl.full((1,), True, tl.int1), WIDTH)
+    live = inside & (count + tl.zeros(own.shape, tl.int32) > 0)
+    tl.store(live_features + own, tl.load(features + own, live, 0.0), inside)
     if out is not None:
-        gradient = multiple * tl.load(means + own, inside & (count > 0), 0.0)
+        gradient = multiple * tl.load(means + own, live, 0.0)
     for first in range(0, pitch - SOURCES_AT, FEW):
         place = first + tl.arange(0, FEW)
         present = place < count

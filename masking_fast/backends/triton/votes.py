@@ -28,9 +28,9 @@ def save(
     inside: tl.tensor,
     voter_stride: tl.tensor,
     counts: tl.tensor,
-    fields: jobs.Votes,
+    fields: tl.tuple,
 ) -> None:
-    """A voter that `counts` for nothing gets zeros."""
+    """`fields` are those of `Votes`. A voter that `counts` for nothing gets zeros."""
     voter = row // voter_stride
     for i in tl.static_range(VOTE_SIZE):
         word = tl.where(counts, fields[i].to(tl.float32, bitcast=True), 0.0)

@@ -146,6 +146,15 @@ def test_a_tiled_head_of_several_blocks(draw, dtype, width, feature, reduction):
     check(draw(masks.scattered_groups(43, 11), 35, width, dtype=dtype, **options))
 
 
+@pytest.mark.usefixtures("small_tiles")
+def test_an_ignored_row_of_a_tiled_head_may_hold_anything(draw):
+    problem = draw(MASK, 7, dtype=torch.bfloat16, leak=0.1)
+    problem["target"][2:4] = -100
+    expected = evaluate(mf.linear_masking_loss, problem)
+    problem["features"][2], problem["features"][3] = torch.nan, torch.inf
+    torch.testing.assert_close(evaluate(mf.linear_masking_loss, problem), expected)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("width", [48, 100, 256])
 def test_sixteen_bit_heads_of_each_width(draw, width):

@@ -98,6 +98,12 @@ def test_the_votes_and_their_sums(backend, monkeypatch, mask, form, most_voters)
     check_votes(backend, job)
 
 
+def test_the_mean_of_more_labels_than_one_block_adds_up(backend):
+    mask = mf.Mask.tridiagonal(4)
+    logits, target, options = batch_of("hard", mask, rows=2100, device=backend.device)
+    check_module(criterion_on(mask, **options), logits, target)
+
+
 def test_autograd_takes_the_gradient_over_with_no_copy(backend):
     if backend.name == "reference":
         pytest.skip("it makes no guess")

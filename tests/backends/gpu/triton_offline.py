@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import driver, jit
 
-from masking_fast.backends.triton import launches
+from masking_fast.backends import packing
 
 
 class _NoDriver:
@@ -37,8 +37,8 @@ def compiling(capability):
     with (
         mock.patch.object(driver, "_active", _NoDriver(capability)),
         mock.patch.object(jit.JITFunction, "run", only_compile),
-        mock.patch.object(CompiledKernel, "__getitem__", return_value=mock.Mock()),
-        mock.patch.object(launches, "current_stream", return_value=0),
+        mock.patch.object(CompiledKernel, "run"),
+        mock.patch.object(packing, "_require_memory"),
     ):
         yield launched
 
