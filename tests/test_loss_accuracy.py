@@ -1,0 +1,50 @@
+"""A small part of the accuracy suite: a perceptron on made-up data, with the right mask, a wrong one or none."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch.nn.functional as F
+
+import masking_fast as mf
+from benchmarks.noise import cases, data, training
+
+LEARNER = replace(training.LEARNERS["perceptron"], hidden=32, steps=400, rate=0.01)
+
+
+@cache
+def points(noise):
+    return cases.with_noise(data.made_up(), noise, seed=0)
+
+
+@cache
+def cross_entropy(noise):
+    return training.run(LEARNER, points(noise), F.cross_entropy, seed=0)[0]
+
+
+def masking(noise, mask):
+    criterion = mf.MaskingLoss(mf.Mask.from_dense(cases.allowed_flips(noise, mask)))
+    return training.run(LEARNER, points(noise), criterion, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("noise", "mask"),
+    [
+        ("tridiagonal", "right"),
+        ("tridiagonal", "none"),
+        ("column", "right"),
+        ("column", "unrelated"),
+        ("pairs", "transposed"),
+        ("sink", "half right"),
+    ],
+)
+def test_most_of_the_accuracy_comes_back_and_no_class_is_lost(noise, mask):
+    accuracy, by_class = masking(noise, mask)
+    gap = cross_entropy("none") - cross_entropy(noise)
+    assert accuracy - cross_entropy(noise) > (0.85 if mask == "right" else 0.5) * gap
+    assert by_class.min() > 30
+
+
+@pytest.mark.parametrize("mask", ["unrelated", "none"])
+def test_clean_labels_lose_nothing(mask):
+    assert masking("none", mask)[0] > cross_entropy("none") - 0.5
