@@ -1,12 +1,17 @@
-"""A small part of the accuracy suite: a perceptron on made-up data, with the right mask, a wrong one or none."""
+"""A small part of the accuracy suite: made-up data, with the right mask, a wrong one or none."""
 
+import sys
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
 
 import masking_fast as mf
+
+sys.path.append(str(Path(__file__).parents[1]))
+
 from benchmarks.noise import cases, data, training
 
 LEARNER = replace(training.LEARNERS["perceptron"], hidden=32, steps=400, rate=0.01)
@@ -48,3 +53,9 @@ def test_most_of_the_accuracy_comes_back_and_no_class_is_lost(noise, mask):
 @pytest.mark.parametrize("mask", ["unrelated", "none"])
 def test_clean_labels_lose_nothing(mask):
     assert masking("none", mask)[0] > cross_entropy("none") - 0.5
+
+
+def test_a_rare_class_with_clean_labels_is_kept():
+    tail, learner = data.made_up().long_tailed(), replace(LEARNER, steps=900)
+    expected = training.run(learner, tail, F.cross_entropy, seed=0)[1]
+    assert (training.run(learner, tail, mf.MaskingLoss(10), seed=0)[1] > expected - 15).all()

@@ -55,7 +55,7 @@ def real(tables: Path, features: Path, seeds: int = 3, cleanlab: bool = True):
     learner = training.LEARNERS["features"]
     losses = {
         "cross-entropy": lambda _: F.cross_entropy,
-        "`MaskingLoss`": lambda drawn: mf.MaskingLoss(mf.Mask.full(drawn.classes)),
+        "`MaskingLoss`": lambda drawn: mf.MaskingLoss(drawn.classes),
         "GCE": lambda _: training.generalised_cross_entropy,
         "true transition": training.true_transition,
     }

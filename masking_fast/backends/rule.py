@@ -23,19 +23,28 @@ TOTALS = 3  # The evidence ends with the leak's votes, their weight, and the num
 CHECKED_TOTALS = 8
 LEAST_LEAK, START_LEAK, MOST_LEAK, LEAK_PSEUDO_COUNTS = 0.001, 0.02, 0.3, 100
 START_DIAGONAL = 10.0
-PSEUDO_COUNTS, PSEUDO_SQUARES = 8, 30  # for each class
 TINY = 1e-30
 
 # The schedule, in backward passes
 LEAST_GAP, CELLS_PER_PASS, GROWTH = 16, 2**14, 1 / 8
 
-# Each pair is a ramp: the values at which it leaves 0 and reaches 1.
-CLEAR, SURE, STORED, RENAMED = (0.3, 0.6), (0.75, 0.92), (0.6, 0.85), (0.8, 1.1)
-MASK_FITS, MASK_RENAMES, CLASSES_LEARNED = (0.27, 0.47), (0.95, 1.0), (0.4, 0.6)
-STRICTER_FIT = 0.45  # times the clarity, up to a half, is taken off the mask's fit
+# Ramps: each pair is the values at which a factor leaves 0 and reaches 1.
+CLEAR, DISTINCT = (0.3, 0.6), (0.7, 0.9)  # of the clarity
+SURE = (0.75, 0.92)  # of the mean top probability
+STORED = (0.6, 0.85)  # of the support's share of the squared flips
+RENAMED, MASK_RENAMES = (0.8, 1.1), (0.95, 1.0)  # of a flip's odds, and of the mask's
+MASK_FITS = (0.27, 0.47)  # of the share of the squared flips that the mask explains
+CLASSES_LEARNED = (0.4, 0.6)  # of the share of the diagonal that is beyond chance
+
+# Pseudo-counts, for each class
+PSEUDO_COUNTS, PSEUDO_SQUARES, FIT_PSEUDO_SQUARES = 6, 30, 0.1
+OWN_PSEUDO_VOTES, LABEL_PSEUDO_VOTES = 2, 0.2
+SAMPLES_FOR_OWN_RATES = 100  # With far fewer, a mask is not doubted for uneven rates among its flips.
+
+STRICTER_FIT = 0.45  # This times the clarity, up to a half, is taken off the mask's fit.
 MOST_POOLED_ODDS, POOLED_OVER_OWN = 0.7, 3
-STEP, STEP_IF_MASK_FITS = 0.8, 0.25
-ECHO_POWER, SIZE_POWER = 0.4, 3
+STEP, STEP_IF_MASK_FITS = 0.8, 0.4
+ECHO_POWER, SIZE_POWER, LEAST_OWN_SHARE = 0.4, 3, 0.025
 
 
 class State(NamedTuple):
@@ -161,8 +170,9 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     torch.clamp(leak, LEAST_LEAK, MOST_LEAK, out=state.leak)
 
     tally, anchor = _Tally(counts, grid), grid.shaped(state.prior)
-    sure = ramp((tally.total.sum() / (state.recent + TINY)) ** (1 / SHARPNESS), SURE)
-    held, step = _not_taken_over(tally, grid, sure), torch.full_like(leak, STEP)
+    mean_vote = tally.total.sum() / (state.recent + TINY)
+    sure = ramp(mean_vote ** (1 / SHARPNESS), SURE)
+    held, step = _not_taken_over(tally, grid, mean_vote + TINY, sure), torch.full_like(leak, STEP)
     if allowed is not None or layout.nnz < layout.classes**2:
         on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
         pooled, belief = _judge_mask(tally, grid.fill_diagonal_(on_mask, 0), grid, state.alarm)
@@ -174,7 +184,8 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     anchor = anchor.minimum(POOLED_OVER_OWN * odds)
     largest = grid.row_maxima(odds) + TINY
     # A small flip beside a large one is often the echo of a neighbour's, and one near 1 a renamed class.
-    trusted = (odds / grid.of_row(largest)) ** (ECHO_POWER * (1 - sure)) * (1 - ramp(odds, RENAMED)) * held
+    echo = ECHO_POWER * (1 - sure.maximum(ramp(tally.clarity, DISTINCT)))
+    trusted = (odds / grid.of_row(largest)) ** echo * (1 - ramp(odds, RENAMED)) * held
     target = (odds * trusted / grid.of_row(largest.clamp(min=1))).maximum(anchor).minimum(odds)
 
     clear = ((tally.clarity - CLEAR[0]) / ((CLEAR[1] - CLEAR[0]) * (1 - sure / 2))).clamp(0, 1)
@@ -209,26 +220,33 @@ class _Tally:
         self.samples, seen = self.total * scale, self.votes * grid.of_row(scale)
         self.own = grid.diagonal(seen)
         self.flips = grid.fill_diagonal_(seen, 0)
-        by_label = grid.column_sums(self.votes) + TINY
-        self.label_share = by_label / by_label.sum()
+        self.by_label = grid.column_sums(self.votes) + TINY
+        self.label_share = self.by_label / self.by_label.sum()
 
         # Sums of squared counts, less the part that is sampling noise. Off the support, the squared
         # difference of the two buckets estimates that sum (Alon, Matias and Szegedy, 1996).
         difference = counts.off_support.diff()[:, 0] * scale
-        parts = (self.own, self.own), (self.flips, self.flips), (difference, off_support * scale)
-        sums = torch.stack([(x.square() - noise).sum() for x, noise in parts]).clamp(min=0)
+        self.squared_flips = self.flips * (self.flips - 1)
+        parts = self.own * (self.own - 1), self.squared_flips, difference.square() - off_support * scale
+        sums = torch.stack([part.sum() for part in parts]).clamp(min=0)
         own_squares, stored_squares, _ = sums
         self.flip_squares = sums[1:].sum()
         self.clarity = own_squares / (sums.sum() + PSEUDO_SQUARES * grid.classes)
         self.stored_share = (stored_squares + TINY) / (self.flip_squares + TINY)
 
 
-def _not_taken_over(tally: _Tally, grid: Grid, sure: Tensor) -> Tensor:
-    """For each flip, 1 unless it has more of its label's votes than that label's own class has. Then its row
-    may have taken that class over, unless its row's class is simply the larger."""
+def _not_taken_over(tally: _Tally, grid: Grid, mean_vote: Tensor, sure: Tensor) -> Tensor:
+    """For each flip y → j, a factor that falls below 1 where y seems to have taken j's samples over.
+
+    One sign is that the flip has more votes than j's diagonal, although y is not the larger class. The other
+    is that j's diagonal has almost none of the votes with label j.
+    """
+    own, pseudo = grid.diagonal(tally.votes), OWN_PSEUDO_VOTES * mean_vote
     larger = (grid.of_row(tally.label_share) / grid.of_label(tally.label_share)).clamp_(1, 1e3) ** SIZE_POWER
-    own_votes = grid.of_label(grid.diagonal(tally.votes) * (1 + sure) + TINY)
-    return (larger * own_votes / (tally.votes + TINY)).clamp_(max=1)
+    lead = larger * grid.of_label((own + pseudo) * (1 + sure)) / (tally.votes + pseudo)
+    pseudo = LABEL_PSEUDO_VOTES * mean_vote
+    alive = (own + pseudo) / (tally.by_label + pseudo) / LEAST_OWN_SHARE
+    return lead.clamp_(max=1) * grid.of_label(alive.clamp_(max=1))
 
 
 def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tuple[Tensor, Tensor]:
@@ -243,15 +261,19 @@ def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tu
     # Least-squares rates for a cell on the mask, off it, and on the diagonal.
     rows = [samples * width, samples * (grid.classes - 1 - width), on, off, tally.own * width]
     rows += [blind * mask_share, blind * share * width]
-    on_size, off_size, on_sum, off_sum, own_sum, blind_on, blind_own = (torch.stack(rows) * samples).sum(
-        1
-    ) + TINY
-    on_rate, off_rate = on_sum / on_size, off_sum / off_size
+    sums = (torch.stack(rows) * samples).sum(1) + TINY
+    on_size, off_size, on_sum, off_sum, own_sum, blind_on, blind_own = sums
+    on_rate, off_rate, mean_samples = on_sum / on_size, off_sum / off_size, samples.mean()
     excess = (on_rate - off_rate).clamp(min=0)
-    pooled = (excess / (own_sum / on_size - off_rate).clamp(min=1e-4)).clamp(max=MOST_POOLED_ODDS)
+    pooled = excess / (own_sum / on_size - off_rate).clamp(min=1e-4)
+    pooled = (pooled * mean_samples / (mean_samples + PSEUDO_COUNTS)).clamp(max=MOST_POOLED_ODDS)
+
+    # The fit is an R²: of the flips' spread around the rate off the mask, the share that `excess` explains.
     explained = excess**2 * on_size
+    uneven = ((tally.squared_flips * on_mask).sum() - on_rate * on_sum).clamp(min=0)
     spread = tally.flip_squares - off_rate * (off_sum + 2 * on_sum - off_rate * on_size)
-    fit = explained / (spread.maximum(explained) + PSEUDO_SQUARES / 10 * grid.classes)
+    spread = spread - uneven / (1 + mean_samples / SAMPLES_FOR_OWN_RATES)
+    fit = explained / (spread.maximum(explained) + FIT_PSEUDO_SQUARES * grid.classes)
 
     learned = (own_sum - blind_own).clamp(min=TINY)
     renamed = ramp((on_sum - blind_on) / learned, MASK_RENAMES) * ramp(learned / own_sum, CLASSES_LEARNED)
