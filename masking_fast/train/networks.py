@@ -38,11 +38,11 @@ def _whitened(classes: int, stride: int, layers: list[tuple[int, bool]]) -> nn.M
         )
         nn.init.dirac_(convolution.weight[:inputs])  # It starts by passing its input on.
         norm.weight.requires_grad_(False)
-        blocks.append(nn.Sequential(convolution, _Halve() if pool else nn.Identity(), norm, nn.GELU()))
+        blocks.append(nn.Sequential(convolution, _Halve() if pool else nn.Identity(), norm, nn.SiLU()))
         inputs = width
     head = nn.Linear(inputs, classes, bias=False)
     nn.init.normal_(head.weight, std=1 / (_Peak.SCALE * inputs))
-    return nn.Sequential(Whitening(stride), nn.GELU(), *blocks, _Peak(), head)
+    return nn.Sequential(Whitening(stride), nn.SiLU(), *blocks, _Peak(), head)
 
 
 class Whitening(nn.Module):
