@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from masking_fast.audit.advice import advise_from_trusted
     from masking_fast.audit.findings import audit_labels
     from masking_fast.backends import backend
+    from masking_fast.classifier import MaskingClassifier as MaskingClassifier
     from masking_fast.functional import (
         linear_masking_loss,
         masked_elbo,
@@ -59,6 +60,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("masking-fast")
+    if name == "MaskingClassifier":  # It needs scikit-learn, of the extra `train`, and so is not in __all__.
+        return import_module(f"{__name__}.classifier").MaskingClassifier
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # All at once: torch.compile cannot trace an import, and may be the first to use the other names.

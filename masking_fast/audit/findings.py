@@ -127,14 +127,14 @@ def checked_numbers(checked: Any, count: int, classes: int, names: list[str] | N
     # As objects, since NumPy would turn a NaN among names into text.
     array = as_array("checked", np.array(checked, object) if isinstance(checked, list | tuple) else checked)
     if array.dtype.kind in "OU":
-        filled = [PADDING if _is_blank(label) else label for label in array.ravel().tolist()]
+        filled = [PADDING if is_blank(label) else label for label in array.ravel().tolist()]
         array = as_array("checked", _numbered(filled, names))
     if array.dtype.kind == "f":
         array = np.where(np.isnan(array), PADDING, array)
     return class_numbers("checked", array.ravel(), count, classes, padded=True)
 
 
-def _is_blank(label: Any) -> bool:
+def is_blank(label: Any) -> bool:
     return not label if isinstance(label, str) else str(label) in ("None", "nan", "<NA>")
 
 

@@ -1,0 +1,1 @@
+"""How `MaskingClassifier` fits linear heads to fixed features."""
