@@ -127,6 +127,7 @@ CHECKED = {
     "masking-plus.md": 1,
     "api.md": 2,
     "audit.md": 1,
+    "checked-labels.md": 2,
     "command.md": 1,
     "development.md": 1,
     "many-classes.md": 2,
@@ -151,6 +152,12 @@ def test_the_mask_example_allows_one_way_flips():
 
 def test_the_audit_example_ranks_every_sample():
     assert sorted(run(examples("audit.md")[0])["findings"].suspects.tolist()) == list(range(1000))
+
+
+def test_the_examples_of_checked_labels_count_them_and_find_the_wrong_ones():
+    loop, pipeline = map(run, examples("checked-labels.md"))
+    assert loop["criterion"].checked[:100].sum() == 2
+    assert sorted(pipeline["suspects"].tolist()) == [38, 39]
 
 
 def test_the_example_of_many_classes_learns_and_predicts():
