@@ -70,7 +70,7 @@ def test_every_row_ignored(reduction):
 )
 def test_the_count_of_products_and_no_tensor_of_all_the_logits(monkeypatch, reduction, frozen, products):
     if cpu is not None:  # Torch must make the products, where the profiler sees it.
-        monkeypatch.setattr(cpu, "WIDEST_HEAD", 0)
+        monkeypatch.setattr(cpu, "WIDEST_HEAD", {})
     rows, classes, width = 400, 25_000, 8
     module = mf.LinearMaskingLoss(width, mf.Mask.tridiagonal(classes), bias=False, reduction=reduction)
     module.requires_grad_("head" not in frozen)

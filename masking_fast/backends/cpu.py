@@ -26,7 +26,7 @@ from masking_fast.backends.jobs import (
 from masking_fast.backends.packing import ABSENT, AnyJob, address, matrix
 from masking_fast.sparse.layout import Layout
 
-WIDEST_HEAD = 512  # for our own matrix products; past it, their sums outgrow the cache
+WIDEST_HEAD = {"avx512": 512, "avx2": 128}  # for our own matrix products; past it, torch's are quicker
 _HUGE_PAGES_FROM = 2**20  # elements
 _THREADS_FROM = 2**12  # logits and cells; with fewer, a pass keeps the GIL too
 _CPU = torch.device("cpu")
@@ -206,7 +206,7 @@ def head_gradients(
 
 
 def _is_narrow(features: Tensor) -> bool:
-    return _in_use != "portable" and features.dtype == torch.float32 and features.shape[1] <= WIDEST_HEAD
+    return features.dtype == torch.float32 and features.shape[1] <= WIDEST_HEAD.get(_in_use, -1)
 
 
 def _contiguous(*tensors: Tensor | None) -> list[Any]:
