@@ -161,6 +161,9 @@ def train(
     seed: Annotated[int, _training("Fixes the noise, weights and batches.")] = Settings.seed,
     precision: Precision = None,
     compile: Compile = Settings.compile,
+    cuda_graph: Annotated[
+        bool, _running("Replay each pass as a CUDA graph. Experimental.")
+    ] = Settings.cuda_graph,
     workers: Workers = None,
     checkpoint_every: Annotated[
         float, _running("Time between checkpoints within an epoch.", metavar="SECONDS")

@@ -17,11 +17,9 @@ from masking_fast.train.trackers import tracked_accelerator
 
 # The model, side, batch, classes, noise and turns.
 CASES = [
-    ("tiny-cnn", 32, 128, 10, "tridiagonal", 300),
-    ("tiny-cnn", 32, 128, 100, "block", 300),
-    ("small-cnn", 32, 128, 10, "tridiagonal", 100),
-    ("small-cnn", 32, 128, 100, "block", 100),
-    ("resnet18", 64, 32, 1000, "block", 40),
+    ("tiny-cnn", 32, 128, 10, "tridiagonal", 150),
+    ("tiny-cnn", 32, 128, 100, "block", 150),
+    ("fast-cnn", 32, 128, 10, "tridiagonal", 25),
 ]
 
 

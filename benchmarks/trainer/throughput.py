@@ -2,6 +2,7 @@
 
 Small images: the seconds of an epoch of CIFAR's size. Photographs, in Clothing1M's layout: images a second,
 beside the same steps on a batch that is on the GPU already, and beside a plain PyTorch loop.
+The trainer runs with `--cuda-graph`.
 """
 
 import os
@@ -58,6 +59,10 @@ class Size(NamedTuple):
 REHEARSAL = Size(small_images=8, model="test_resnet", side=72, batch=2, classes=(14, 20), warm_up=1, steps=2)
 
 
+def graphed(**settings):
+    return Settings(**settings, cuda_graph=ranks.world().device.type == "cuda")
+
+
 def seconds_of(steps, count):
     synchronize = torch.get_device_module(ranks.world().device).synchronize
     synchronize()
@@ -69,7 +74,7 @@ def seconds_of(steps, count):
 
 def epoch_seconds(dataset, loader, model, method):
     """The median of a run's later epochs, without scoring and saving."""
-    loop = loop_for(dataset, Settings(method=method, noise="column", model=model, epochs=5))
+    loop = loop_for(dataset, graphed(method=method, noise="column", model=model, epochs=5))
     epochs = loop.run(loader.pipeline(dataset.train, 32), dict, lambda state: None, loader.progress)
     seconds_of(epochs, 2)
     return median(seconds_of(epochs, 1) for _ in range(3))
@@ -116,7 +121,7 @@ def trainer_steps(root, classes, size, loader, device):
     """The steps of one run's first epoch, on its files, and those of its second, with no input pipeline."""
     dataset = read_dataset(str(root / str(classes)))
     mask = None if classes == len(CATEGORIES) else "block"
-    settings = Settings(
+    settings = graphed(
         mask=mask, model=size.model, image_size=size.side, batch_size=size.batch, optimizer="sgd"
     )
     loop = loop_for(dataset, settings)

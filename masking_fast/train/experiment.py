@@ -22,6 +22,7 @@ from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.checked import checked_labels
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.folder import RunFolder
+from masking_fast.train.graphs import require_capturable
 from masking_fast.train.loader import Loader
 from masking_fast.train.loop import Loop, Position
 from masking_fast.train.methods import method_class
@@ -77,6 +78,8 @@ class Experiment:
         if self.start is not None:
             settings = self.start.fill(settings, dataset)
             self.task = replace(self.task, start=self.start.transition(self.task.mask or dataset.classes))
+        if settings.cuda_graph:
+            require_capturable(settings.method, self.kind.capturable)
         self.recipe = choose_recipe(dataset, settings)
         self.card = replace(self.recipe.card(dataset.classes), grey_levels=dataset.grey_levels)
         self.settings = replace(

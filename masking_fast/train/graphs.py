@@ -5,10 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from masking_fast._base.errors import InputError
+from masking_fast.train import ranks
+
 WARM_UP = 2  # Eager passes, in which kernels are chosen and buffers are made.
 
 Backprop = Callable[[Sequence[Tensor], Tensor, float | Tensor], Tensor]
 """From a batch's views and labels, and the share of the run that is over: sets the grads, gives the loss."""
+
+
+def require_capturable(method: str, capturable: bool) -> None:
+    if not capturable:
+        raise InputError(f"--cuda-graph cannot replay {method}, as that method is not marked `capturable`")
+    if ranks.world().device.type != "cuda" or ranks.world().num_processes > 1:
+        raise InputError("--cuda-graph needs one process on a CUDA GPU")
 
 
 class Graphed:
@@ -22,7 +32,7 @@ class Graphed:
         self.stream = torch.cuda.Stream()
         self.done = torch.zeros((), device="cuda")
         self.passes = 0
-        self.graph: torch.cuda.CUDAGraph | None = None
+        self.graph = torch.cuda.CUDAGraph()
 
     def __call__(self, views: Sequence[Tensor], labels: Tensor, done: float) -> Tensor:
         self.done.fill_(done)
@@ -31,11 +41,8 @@ class Graphed:
         self.passes += 1
         if self.passes <= WARM_UP:
             return self._warm_up(views, labels)
-        # A graph keeps its activations' memory to itself, and an epoch's last batch needs as much again.
-        if self.passes == WARM_UP + 1 and torch.cuda.memory_reserved() < torch.cuda.mem_get_info()[0]:
+        if self.passes == WARM_UP + 1:
             self._capture(views, labels)
-        if self.graph is None:
-            return self.backprop(views, labels, self.done)
         for buffer, value in zip([*self.views, self.labels], [*views, labels], strict=True):
             buffer.copy_(value)
         self.graph.replay()
@@ -53,7 +60,6 @@ class Graphed:
 
     def _capture(self, views: Sequence[Tensor], labels: Tensor) -> None:
         self.views, self.labels = [view.clone() for view in views], labels.clone()
-        self.graph = torch.cuda.CUDAGraph()
         # Meanwhile the loader's thread may pin memory, which the default mode forbids in any thread.
         with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
             self.loss = self.backprop(self.views, self.labels, self.done)

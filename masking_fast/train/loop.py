@@ -24,7 +24,6 @@ from masking_fast.train.batches import Pass, plan_steps
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.graphs import Graphed
 from masking_fast.train.method import Method
-from masking_fast.train.models import is_capturable
 from masking_fast.train.recipe import Recipe
 from masking_fast.train.settings import Settings
 
@@ -78,12 +77,8 @@ class Loop:
         self.optimizers = [*recipe.build_optimizers(classifier.model), *method.optimizers(self.steps)]
         self.peak_rates = [group["lr"] for group in self._groups()]
         self.scaler = torch.amp.GradScaler(classifier.device.type, enabled=recipe.precision == "fp16")
-        whole_steps = recipe.step_size == recipe.batch_size  # One process, and no accumulation.
-        capturable = (
-            method.capturable and is_capturable(classifier.model, recipe.model) and not settings.compile
-        )
         self.graphed = None
-        if classifier.device.type == "cuda" and whole_steps and capturable:
+        if settings.cuda_graph:
             self.graphed = Graphed(self._backprop, self.objective.parameters(), recipe.batch_size)
         self.position = Position()
         self.clock = time.monotonic()

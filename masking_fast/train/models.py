@@ -108,15 +108,6 @@ def normalise(pixels: Tensor, moments: Tensor) -> Tensor:
     return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
 
 
-def is_capturable(model: nn.Module, name: str) -> bool:
-    """Whether it is known to make no host sync and no random choice in Python, as a CUDA graph needs."""
-    if name == LINEAR or name in NETWORKS:
-        return True
-    import timm
-
-    return isinstance(model, timm.models.ResNet)
-
-
 @contextmanager
 def _explained(problem: str) -> Iterator[None]:
     """timm and the model hub refuse a name, a size or a download with many types of error."""

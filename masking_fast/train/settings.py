@@ -31,7 +31,7 @@ RANGES = {
 # These say where things are and how the work is done, not what is trained. A resumed run may change them.
 INCIDENTAL = (
     *("data", "labels", "sample_column", "label_column", "taxonomy", "noisy_run", "compare", "init"),
-    *("compile", "workers", "checkpoint_every", "tracker", "cross_validate", "checked"),
+    *("compile", "cuda_graph", "workers", "checkpoint_every", "tracker", "cross_validate", "checked"),
 )
 
 
@@ -75,6 +75,7 @@ class Settings:
 
     precision: str | None = None
     compile: bool = False
+    cuda_graph: bool = False
     workers: int | None = None
     checkpoint_every: float = 300
     tracker: tuple[str, ...] = ()
@@ -89,6 +90,10 @@ class Settings:
                 raise InputError(f"{flag(name)} must be {bounds}, not {value}")
         if self.compare and self.method == "noisy":
             raise InputError("--method noisy is cross-entropy, so there is nothing to --compare it with")
+        if self.cuda_graph and (self.compile or self.accumulate > 1):
+            raise InputError(
+                "--cuda-graph replays whole eager steps, so it takes no --compile or --accumulate"
+            )
         if self.momentum == 1:
             raise InputError("--momentum must be below 1, or no gradient would ever fade")
         if self.taxonomy is not None and self.mask is not None:

@@ -15,6 +15,7 @@ from masking_fast._base.errors import InputError
 from masking_fast.data import pipeline
 from masking_fast.data.crops import random_part
 from masking_fast.data.dataset import Split
+from masking_fast.data.features import read_features
 from masking_fast.data.images import decode
 from masking_fast.data.pipeline import InMemory, Streamed, draw_epoch
 from masking_fast.data.sources import read_dataset
@@ -190,6 +191,15 @@ class TestPipelines:
         monkeypatch.setattr(pipeline, "IMAGES_PER_WORKER", 10)
         assert torch.equal(first, epoch_of(source, 20, batch_size=3)[1])
         assert torch.equal(global_state, torch.get_rng_state())
+
+
+def test_features_that_are_copied_to_the_device_give_the_batches_of_mapped_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "COPIED_NUMBERS", 12)
+    np.save(tmp_path / "train.npy", np.arange(50, dtype=np.float16).reshape(10, 5))
+    np.save(labels := tmp_path / "train_labels.npy", np.arange(10))
+    features = read_features(tmp_path / "train.npy", {labels.name: labels})[0].select(torch.arange(1, 10))
+    sources = pipeline.Mapped(features), pipeline.Resident(features, torch.device("cpu"))
+    torch.testing.assert_close(*(epoch_of(source, 9, batch_size=4) for source in sources))
 
 
 def test_alternating_flips_show_each_image_both_ways_in_two_epochs():
