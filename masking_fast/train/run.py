@@ -84,7 +84,8 @@ def train_in(
     if audits:
         log(outputs.summary(result.findings, out))
     if experiment.kind.uses_mask:
-        for note in _mask_notes(result.findings.advice, dataset.classes, experiment.task.mask is not None):
+        found, has_mask = result.findings, experiment.task.mask is not None
+        for note in _mask_notes(found.advice, dataset.classes, has_mask, bool(found.wrong_share.sampled)):
             log(f"note: {note}")
     if result.learned_mask is not None:
         log(f"the learned mask is in {out / MASK}: review it, and hand it to --mask in a new run")
@@ -168,8 +169,11 @@ def _noisy_model(place: Path, dataset: Dataset, settings: Settings, loader: Load
     return stored
 
 
-def _mask_notes(advice: Advice, classes: list[str], has_mask: bool) -> Iterator[str]:
-    """What the run's audit of its own labels says against the mask, and against the classes' names."""
+def _mask_notes(advice: Advice, classes: list[str], has_mask: bool, checked: bool = False) -> Iterator[str]:
+    """What the run's audit of its own labels says against the mask, and against the classes' names.
+
+    `checked`: the rates are counted on checked labels, which settle the names.
+    """
     true, given = advice.cells.indices()
     if has_mask and len(cells := advice.add.nonzero()[:, 0]):
         worst = cells[advice.low[cells].argsort(descending=True)[:NAMED_FLIPS]]
@@ -178,7 +182,7 @@ def _mask_notes(advice: Advice, classes: list[str], has_mask: bool) -> Iterator[
             f"the data shows {len(cells):,} flip(s) that the mask lacks: {', '.join(flips)}"
             f"{', …' * (len(cells) > NAMED_FLIPS)}. See report.html; advice.csv allows them"
         )
-    if len(outvoted := true[advice.low > advice.high[true == given][true]].unique()):
+    if not checked and len(outvoted := true[advice.low > advice.high[true == given][true]].unique()):
         yield (
             f"{len(outvoted):,} class(es), such as {classes[outvoted[0]]}, seem to get another's label more "
             "often than their own. They may have exchanged names: check the mask"
