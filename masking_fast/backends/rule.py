@@ -26,7 +26,7 @@ START_DIAGONAL = 10.0
 TINY = 1e-30
 
 # The schedule, in backward passes
-LEAST_GAP, CELLS_PER_PASS, GROWTH = 16, 2**14, 1 / 8
+LEAST_GAP, CELLS_PER_PASS = 16, 2**14
 
 # Ramps: each pair is the values at which a factor leaves 0 and reaches 1.
 CLEAR, DISTINCT = (0.3, 0.6), (0.7, 0.9)  # of the clarity
@@ -41,8 +41,9 @@ PSEUDO_COUNTS, PSEUDO_SQUARES, FIT_PSEUDO_SQUARES = 6, 30, 0.1
 OWN_PSEUDO_VOTES, LABEL_PSEUDO_VOTES = 2, 0.2
 SAMPLES_FOR_OWN_RATES = 100  # With far fewer, a mask is not doubted for uneven rates among its flips.
 
-STRICTER_FIT = 0.45  # This times the clarity, up to a half, is taken off the mask's fit.
-MOST_POOLED_ODDS, POOLED_OVER_OWN = 0.7, 3
+STRICTER_FIT = 0.5  # This times the clarity, up to a half, is taken off the mask's fit.
+MOST_POOLED_ODDS, POOLED_OVER_OWN, POOLED_HELD_POWER = 0.7, 3, 0.25
+ALARM_DEVIATIONS = 2
 STEP, STEP_IF_MASK_FITS = 0.8, 0.4
 ECHO_POWER, SIZE_POWER, LEAST_OWN_SHARE = 0.4, 3, 0.025
 
@@ -132,9 +133,9 @@ def columns_of(odds: Tensor, grid: Grid) -> Tensor:
 
 
 def next_refresh(last: int, nnz: int) -> int:
-    """The pass after which to refresh: 1, 2, 4, 8, 16, 32, 48 and so on, until the gap is an eighth of the
-    run. A large support waits longer, so that refreshing stays a small share of the time."""
-    return last + max(1, min(last, LEAST_GAP), int(GROWTH * last), nnz // CELLS_PER_PASS)
+    """The pass after which to refresh: 1, 2, 4, 8, 12 and so on. The gap grows to 16, and then is an eighth of
+    the run. A large support waits longer, so that refreshing stays a small share of the time."""
+    return last + max(1, min(last, 4), min(last // 4, LEAST_GAP), last // 8, nnz // CELLS_PER_PASS)
 
 
 @torch.no_grad()
@@ -177,7 +178,7 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
         on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
         pooled, belief = _judge_mask(tally, grid.fill_diagonal_(on_mask, 0), grid, state.alarm)
         belief = belief * (anchor.amax() == 0)  # A given start says more than the mask does.
-        anchor = anchor.addcmul(on_mask * held.sqrt(), belief * pooled)
+        anchor = anchor.addcmul(on_mask * held**POOLED_HELD_POWER, belief * pooled)
         step = step.add(belief, alpha=STEP_IF_MASK_FITS - STEP)
 
     odds = tally.flips.add(anchor, alpha=PSEUDO_COUNTS) / grid.of_row(tally.own + PSEUDO_COUNTS)
@@ -186,7 +187,8 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     # A small flip beside a large one is often the echo of a neighbour's, and one near 1 a renamed class.
     echo = ECHO_POWER * (1 - sure.maximum(ramp(tally.clarity, DISTINCT)))
     trusted = (odds / grid.of_row(largest)) ** echo * (1 - ramp(odds, RENAMED)) * held
-    target = (odds * trusted / grid.of_row(largest.clamp(min=1))).maximum(anchor).minimum(odds)
+    target = odds * trusted / grid.of_row(largest.clamp(min=1)) - _lent_by_larger(tally, grid, mean_vote)
+    target = target.maximum(anchor).minimum(odds)
 
     clear = ((tally.clarity - CLEAR[0]) / ((CLEAR[1] - CLEAR[0]) * (1 - sure / 2))).clamp(0, 1)
     step = (step + sure * (1 - step)) * clear * ramp(tally.stored_share, STORED) * (1 - state.alarm)
@@ -216,7 +218,7 @@ class _Tally:
     def __init__(self, counts: Sums, grid: Grid) -> None:
         self.votes, off_support = grid.shaped(counts.votes), counts.off_support.sum(1)
         self.total = grid.row_sums(self.votes) + off_support
-        scale = self.total / (counts.squares + TINY)
+        self.squares, scale = counts.squares, self.total / (counts.squares + TINY)
         self.samples, seen = self.total * scale, self.votes * grid.of_row(scale)
         self.own = grid.diagonal(seen)
         self.flips = grid.fill_diagonal_(seen, 0)
@@ -249,6 +251,18 @@ def _not_taken_over(tally: _Tally, grid: Grid, mean_vote: Tensor, sure: Tensor) 
     return lead.clamp_(max=1) * grid.of_label(alive.clamp_(max=1))
 
 
+def _lent_by_larger(tally: _Tally, grid: Grid, mean_vote: Tensor) -> Tensor:
+    """The odds that a class whose samples are unsure shows for a commoner label, even with no noise."""
+    # Σv² / Σv is a row's typical vote, but for a factor that fading gives every row alike.
+    own_vote = (
+        tally.squares / (tally.total + TINY) * (mean_vote * tally.total.sum() / (tally.squares.sum() + TINY))
+    )
+    unsure = (1 - own_vote ** (1 / SHARPNESS)).clamp_(min=0)
+    return (grid.of_label(tally.label_share) - grid.of_row(tally.label_share)).clamp_(min=0) * grid.of_row(
+        unsure
+    )
+
+
 def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tuple[Tensor, Tensor]:
     """The one value of the odds that fits the mask's flips best, and the belief in it. It raises `alarm`."""
     samples, share = tally.samples, tally.label_share
@@ -260,9 +274,9 @@ def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tu
 
     # Least-squares rates for a cell on the mask, off it, and on the diagonal.
     rows = [samples * width, samples * (grid.classes - 1 - width), on, off, tally.own * width]
-    rows += [blind * mask_share, blind * share * width]
+    rows += [blind * mask_share, blind * share * width, samples * (on + tally.own * width**2)]
     sums = (torch.stack(rows) * samples).sum(1) + TINY
-    on_size, off_size, on_sum, off_sum, own_sum, blind_on, blind_own = sums
+    on_size, off_size, on_sum, off_sum, own_sum, blind_on, blind_own, variance = sums
     on_rate, off_rate, mean_samples = on_sum / on_size, off_sum / off_size, samples.mean()
     excess = (on_rate - off_rate).clamp(min=0)
     pooled = excess / (own_sum / on_size - off_rate).clamp(min=1e-4)
@@ -276,7 +290,8 @@ def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tu
     fit = explained / (spread.maximum(explained) + FIT_PSEUDO_SQUARES * grid.classes)
 
     learned = (own_sum - blind_own).clamp(min=TINY)
-    renamed = ramp((on_sum - blind_on) / learned, MASK_RENAMES) * ramp(learned / own_sum, CLASSES_LEARNED)
+    least_odds = (on_sum - blind_on).sub(variance.sqrt(), alpha=ALARM_DEVIATIONS) / learned
+    renamed = ramp(least_odds, MASK_RENAMES) * ramp(learned / own_sum, CLASSES_LEARNED)
     torch.maximum(alarm, renamed * ramp(fit, MASK_FITS), out=alarm)
     belief = ramp(fit.sub(tally.clarity.clamp(max=0.5), alpha=STRICTER_FIT), MASK_FITS)
     return pooled, belief * (1 - alarm)
