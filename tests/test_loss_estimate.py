@@ -37,7 +37,8 @@ def test_clean_labels_lead_to_the_identity():
 
 
 def test_the_batch_size_hardly_matters():
-    assert distance(learned(fit_to(TRUTH, batch=32)), learned(fit_to(TRUTH, batch=512))) < 0.01
+    # Their last refreshes see other samples, and sampling alone puts two estimates about 0.015 apart.
+    assert distance(learned(fit_to(TRUTH, batch=32)), learned(fit_to(TRUTH, batch=512))) < 0.02
 
 
 def test_five_million_samples_still_follow_a_change():

@@ -22,18 +22,21 @@ def mean_run(learner, draw, make_criterion, seeds):
 
 
 @app.command()
-def grid(tables: Path | None = None, features: Path | None = None, seeds: int = 3):
-    """Made-up noise: on the perceptron, and with --tables and --features on CIFAR-10's features too."""
+def grid(tables: Path | None = None, features: Path | None = None, seeds: int = 3, held_out: bool = False):
+    """Made-up noise: on the perceptron, and with --tables and --features on CIFAR-10's features too.
+
+    --held-out runs only the third of the rows on which no constant of the rule was chosen.
+    """
     sets = {"perceptron": data.made_up()}
     if tables and features:
         sets["features"] = data.real("worst", tables, features)
-    print_head("learner", "noise", "classes", "held out", "cross-entropy", "true transition", *cases.MASKS)
+    print_head("learner", "noise", "classes", "cross-entropy", "true transition", *cases.MASKS)
     for name, even in sets.items():
         for noise in cases.NOISES:
             for long_tailed, base in enumerate([even, even.long_tailed()]):
-                labels = name, noise, "long tail" if long_tailed else "even"
-                held_out = "yes" if cases.held_out(name, noise, bool(long_tailed)) else ""
-                print_row(*labels, held_out, *grid_row(training.LEARNERS[name], base, noise, seeds))
+                if not held_out or cases.held_out(name, noise, bool(long_tailed)):
+                    row = grid_row(training.LEARNERS[name], base, noise, seeds)
+                    print_row(name, noise, "long tail" if long_tailed else "even", *row)
 
 
 def grid_row(learner, base, noise, seeds):
@@ -74,4 +77,5 @@ def real(tables: Path, features: Path, seeds: int = 3, cleanlab: bool = True):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     app()

@@ -133,8 +133,8 @@ def columns_of(odds: Tensor, grid: Grid) -> Tensor:
 
 
 def next_refresh(last: int, nnz: int) -> int:
-    """The pass after which to refresh: 1, 2, 4, 8, 12 and so on. The gap grows to 16, and then is an eighth of
-    the run. A large support waits longer, so that refreshing stays a small share of the time."""
+    """The pass after which to refresh: 1, 2, 4, 8, 12 and so on. The gap grows to 16, and later to an eighth
+    of the run. A large support waits longer, so that refreshing stays a small share of the time."""
     return last + max(1, min(last, 4), min(last // 4, LEAST_GAP), last // 8, nnz // CELLS_PER_PASS)
 
 
