@@ -40,7 +40,7 @@ def train(epochs):
     for epoch in range(epochs):
         for step, (points, labels) in enumerate(batches):
             progress = (epoch + step / len(batches)) / epochs
-            loss = criterion(model(augment(points)), labels, augment(points), progress)
+            loss = criterion(model(augment(points)), labels, points, progress)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -28,7 +28,7 @@ from masking_fast.teacher import Teacher
 from masking_fast.transition import Transition
 
 START, RAMP = 0.25, 0.5  # As shares of the training: when the teacher begins, and how long it takes over for.
-SHARPNESS, RARITY, BALANCE, AGREEMENT = 2, 0.35, 2, 0.7
+SHARPNESS, RARITY, BALANCE, AGREEMENT = 2, 0.35, 4, 0.7
 MEMORY, MEMORY_PER_CLASS = 5000, 100  # The number of recent samples over which class shares are counted.
 LEAST_KEPT = 0.9  # Of those counts in a step, so that a batch of many pixels does not replace them.
 TINY = 1e-30

@@ -324,3 +324,9 @@ def test_uneven_classes_keep_their_shares(sink):
     right = (model(new_points).argmax(1) == new_true).double()
     assert right.mean() > 0.94
     assert (new_true.bincount(right) / new_true.bincount()).min() > 0.6
+
+
+def test_a_teacher_that_version_0_1_pickled_goes_on_from_its_progress():
+    follower = Teacher(nn.Linear(1, 1))
+    follower.progress = 0.5
+    assert pickle.loads(pickle.dumps(follower)).get_extra_state() == 0.5
