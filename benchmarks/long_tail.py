@@ -50,9 +50,7 @@ def accuracies(head, train, test):
     for _ in range(EPOCHS):
         for rows in torch.randperm(len(train[0])).tensor_split(STEPS_PER_EPOCH):
             optimiser.zero_grad()
-            with torch.autocast("cpu"):
-                loss = head(train[0][rows], train[1][rows])
-            loss.backward()
+            head(train[0][rows], train[1][rows]).backward()
             optimiser.step()
             schedule.step()
     features, true, rare = test
