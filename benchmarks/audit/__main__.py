@@ -15,7 +15,7 @@ from cleanlab.rank import get_label_quality_scores
 from sklearn.metrics import average_precision_score
 
 import masking_fast as mf
-from benchmarks.audit.outputs import HUMAN
+from benchmarks.audit.outputs import SETS
 from benchmarks.table import print_head, print_row
 from masking_fast.data.noise import FLIP_RATES
 from masking_fast.data.structures import named_mask
@@ -132,7 +132,7 @@ def main(folder: Path = Path("build/audit"), confusions: Path | None = None, tim
         "misses, cleanlab",
         "mask, precision / recall",
     )
-    for file in sorted(folder.glob("*.npz"), key=lambda file: (file.stem not in HUMAN, file.stem)):
+    for file in sorted(folder.glob("*.npz"), key=lambda file: (file.stem not in SETS, file.stem)):
         quality(file)
     if timed:
         print()

@@ -6,27 +6,14 @@ python -m benchmarks.audit.share TABLES FEATURES
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 import typer
 
 import masking_fast as mf
+from benchmarks.audit.outputs import SETS, out_of_sample
 from benchmarks.noise.data import real
-from benchmarks.noise.training import LEARNERS, of_logits
 from benchmarks.table import print_head, print_row
 
-SETS = "worst", "cifar100n_25", "noisyag", "trec", "hausa"
 MOST_ROWS = 12_000
-
-
-def out_of_sample(data, folds, seed):
-    learner = LEARNERS["features"]
-    fold = torch.randperm(len(data.given), generator=torch.Generator().manual_seed(seed)) % folds
-    logits = torch.empty(len(fold), data.classes)
-    for judged in range(folds):
-        seen = data.select(fold != judged)
-        model = learner.train(learner.build(data, seed), seen, of_logits(F.cross_entropy), seed)
-        logits[fold == judged] = model(data.inputs[fold == judged]).detach()
-    return logits
 
 
 def picks(own, other, wrong, n):
