@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,10 @@ class MaskingClassifier(ClassifierMixin, BaseEstimator):
         findings_: `audit_labels` of each row's out-of-sample scores. Its class numbers index `classes_`.
     """
 
+    classes_: np.ndarray
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
     def __init__(
         self,
         mask: Mask | None = None,
@@ -75,7 +80,8 @@ class MaskingClassifier(ClassifierMixin, BaseEstimator):
         mask = _in_order(self.mask, names)
         seed = check_random_state(self.random_state).randint(2**31)
 
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        on_cpu: Any = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with on_cpu, torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             problem = Problem.of(
                 Rows(X), torch.from_numpy(given), true, mask or names, int(self.cv), steps, seed
             )

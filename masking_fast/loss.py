@@ -99,10 +99,10 @@ class Criterion(Estimator):
         s, options = job.with_theta().theta.exp(), LossOptions(layout, allowed, self.alpha, self.beta)
         live, label = reference.live_labels(job.target, job.options.ignore_index)
         mass = reference.masses(live.flatten(), None if label is None else label.flatten(), job.weight)
-        mass = (
+        factor = (
             1 if job.options.reduction == MEAN else mass.sum() if loss.dim() == 0 else mass.view(loss.shape)
         )
-        return loss + mass * self.structure_weight * reference.structure_term(s, options)
+        return loss + factor * self.structure_weight * reference.structure_term(s, options)
 
     def _fused(
         self,

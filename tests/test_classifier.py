@@ -114,7 +114,7 @@ def test_a_mask_is_matched_by_name_and_may_have_more_classes():
 def test_it_fits_whatever_torchs_modes_and_draws_nothing_from_its_generator():
     features, given, _ = blobs(90)
     expected, state = quick().fit(features, given).coef_, torch.get_rng_state()
-    with torch.inference_mode(), torch.autocast("cpu"):
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
         np.testing.assert_array_equal(quick().fit(features, given).coef_, expected)
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -117,7 +117,7 @@ def train(
 ) -> Head:
     """Adam, at a rate that falls to zero. `loss_of` takes a batch's logits and row numbers."""
     rows, steps, generator = problem.rows, problem.steps, torch.Generator().manual_seed(problem.seed)
-    head = Head(*(torch.zeros(shape, dtype=torch.float32) for shape in [(rows.width, outputs), outputs]))
+    head = Head(*(torch.zeros(shape, dtype=torch.float32) for shape in [(rows.width, outputs), (outputs,)]))
     groups: Any = [
         {"params": [head.weight], "weight_decay": 2 * penalty / rows.count},
         {"params": [head.bias]},

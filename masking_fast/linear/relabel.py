@@ -63,7 +63,7 @@ def _small_model(
         for part, variance in zip(parts, VARIANCES, strict=True)
     )
     inputs, terms = torch.cat(list(scaled), 1), torch.stack([logits, emission], 2)
-    weight, scale = (logits.new_zeros(shape).requires_grad_() for shape in [(inputs.shape[1], classes), 2])
+    weight, scale = (logits.new_zeros(shape).requires_grad_() for shape in [(inputs.shape[1], classes), (2,)])
     optimizer = torch.optim.LBFGS(
         [weight, scale], max_iter=60, history_size=10, line_search_fn="strong_wolfe"
     )
