@@ -6,7 +6,8 @@ target    ∝ sureness · posterior + AGREEMENT · ramp · sharp
 loss      = (1 − ramp) · MaskingLoss + ramp · cross-entropy(target)
 
 Class y's balance is (expected / assigned) ^ BALANCE: its recent posteriors summed without sharpening, over
-the same with it.
+the same with it. Where few labels are doubted, the teacher's own mistakes are most of that doubt. So there
+the last term is not sharpened, and the given label keeps a share of the target.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from masking_fast.transition import Transition
 
 START, RAMP = 0.25, 0.5  # As shares of the training: when the teacher begins, and how long it takes over for.
 SHARPNESS, RARITY, BALANCE, AGREEMENT = 2, 0.35, 4, 0.7
+FEW_DOUBTED, MANY_DOUBTED, LABEL_SHARE = 0.12, 0.22, 0.15
 MEMORY, MEMORY_PER_CLASS = 5000, 100  # The number of recent samples over which class shares are counted.
 LEAST_KEPT = 0.9  # Of those counts in a step, so that a batch of many pixels does not replace them.
 TINY = 1e-30
@@ -168,8 +170,8 @@ class MaskingPlus(nn.Module):
         # Sharpening favours common classes, and would starve rare ones. Dividing by a power of each
         # class's recent share offsets that, and the balance corrects what is left.
         sharp = SHARPNESS * taught - RARITY * self.totals[0].log1p()
-        posterior = self._posterior(sharp, target)
-        seen = (torch.stack([self._posterior(taught, target), posterior]) * live).sum(1) * (ramp > 0)
+        plain, posterior = (self._posterior(logits, target) for logits in (taught, sharp))
+        seen = (torch.stack([plain, posterior]) * live).sum(1) * (ramp > 0)
         self.criterion._sum_over_ranks(seen)
         memory = max(MEMORY, MEMORY_PER_CLASS * taught.shape[1])
         self.totals.mul_((seen[0].sum() / -memory).exp().clamp(min=LEAST_KEPT)).add_(seen)
@@ -177,7 +179,14 @@ class MaskingPlus(nn.Module):
         posterior = F.normalize(posterior * (expected / assigned) ** BALANCE, p=1, eps=TINY)
         sureness = posterior.amax(1, keepdim=True) * live
         sureness = sureness * live.sum() / (sureness.sum() + TINY)
-        return (sureness * posterior + AGREEMENT * ramp * live * sharp.softmax(1)) / (1 + AGREEMENT * ramp)
+
+        classes = torch.arange(taught.shape[1], device=taught.device)
+        given = live * (target if target.is_floating_point() else target[:, None] == classes).float()
+        doubted = (given - plain).clamp(min=0).sum() / (live.sum() + TINY)
+        noisy = ((doubted - FEW_DOUBTED) / (MANY_DOUBTED - FEW_DOUBTED)).clamp(0, 1)
+        agreed = live * taught.softmax(1).lerp(sharp.softmax(1), noisy)
+        wanted = (sureness * posterior + AGREEMENT * ramp * agreed) / (1 + AGREEMENT * ramp)
+        return wanted.lerp(given, LABEL_SHARE * (1 - noisy))
 
     def _posterior(self, logits: Tensor, target: Tensor) -> Tensor:
         """For a soft target, the mixture of its labels' posteriors: the loss's gradient is softmax − that."""

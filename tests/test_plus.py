@@ -43,7 +43,7 @@ def gradient(loss, model):
 @pytest.mark.parametrize("classes", [5, 300])
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize(("progress", "ramp"), [(plus.START, 0), (plus.START + plus.RAMP / 2, 0.5), (1, 1)])
-def test_the_gradient_is_that_of_the_dense_formula(classes, soft, progress, ramp):
+def test_the_gradient_is_that_of_the_dense_formula(monkeypatch, classes, soft, progress, ramp):
     model, criterion, (first, second), labels = problem(classes)
     logits, taught = model(first), model(second).detach().softmax(1)
     shares = 0.7 * torch.eye(classes)[labels] + 0.3 * torch.eye(classes)[labels.roll(1) if soft else labels]
@@ -56,7 +56,13 @@ def test_the_gradient_is_that_of_the_dense_formula(classes, soft, progress, ramp
         posterior * ((kept + plain.sum(0)) / (kept + posterior.sum(0))) ** plus.BALANCE, 1
     )
     sureness, agreement = posterior.amax(1, keepdim=True), plus.AGREEMENT * ramp
-    wanted = (posterior * sureness / sureness.mean() + agreement * sharp) / (1 + agreement)
+    noisy = (shares - plain).relu().sum(1).mean()
+    monkeypatch.setattr(plus, "FEW_DOUBTED", 0)
+    monkeypatch.setattr(plus, "MANY_DOUBTED", 1)
+    wanted = (posterior * sureness / sureness.mean() + agreement * taught.lerp(sharp, noisy)) / (
+        1 + agreement
+    )
+    wanted = wanted.lerp(shares, plus.LABEL_SHARE * (1 - noisy))
     given = -(shares * (logits.softmax(1) @ transition).log()).sum(1).mean()
     expected = (1 - ramp) * given + ramp * F.cross_entropy(logits, wanted)
 
