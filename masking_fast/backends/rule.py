@@ -35,6 +35,7 @@ STORED = (0.6, 0.85)  # of the support's share of the squared flips
 RENAMED, MASK_RENAMES = (0.8, 1.1), (0.95, 1.0)  # of a flip's odds, and of the mask's
 MASK_FITS = (0.27, 0.47)  # of the share of the squared flips that the mask explains
 CLASSES_LEARNED = (0.4, 0.6)  # of the share of the diagonal that is beyond chance
+DOMINANT = (0.3, 0.9)  # of one label's share of the votes, less another's
 
 # Pseudo-counts, for each class
 PSEUDO_COUNTS, PSEUDO_SQUARES, FIT_PSEUDO_SQUARES = 6, 30, 0.1
@@ -252,15 +253,14 @@ def _not_taken_over(tally: _Tally, grid: Grid, mean_vote: Tensor, sure: Tensor) 
 
 
 def _lent_by_larger(tally: _Tally, grid: Grid, mean_vote: Tensor) -> Tensor:
-    """The odds that a class whose samples are unsure shows for a commoner label, even with no noise."""
+    """The odds that a class whose samples are unsure shows for a dominant label, even with no noise."""
     # Σv² / Σv is a row's typical vote, but for a factor that fading gives every row alike.
     own_vote = (
         tally.squares / (tally.total + TINY) * (mean_vote * tally.total.sum() / (tally.squares.sum() + TINY))
     )
     unsure = (1 - own_vote ** (1 / SHARPNESS)).clamp_(min=0)
-    return (grid.of_label(tally.label_share) - grid.of_row(tally.label_share)).clamp_(min=0) * grid.of_row(
-        unsure
-    )
+    lead = grid.of_label(tally.label_share) - grid.of_row(tally.label_share)
+    return ramp(lead, DOMINANT) * grid.of_row(unsure)
 
 
 def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tuple[Tensor, Tensor]:
