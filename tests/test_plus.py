@@ -336,3 +336,11 @@ def test_a_teacher_that_version_0_1_pickled_goes_on_from_its_progress():
     follower = Teacher(nn.Linear(1, 1))
     follower.progress = 0.5
     assert pickle.loads(pickle.dumps(follower)).get_extra_state() == 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripting_a_model_that_holds_a_criterion_is_refused():
+    model, criterion = linear()
+    for model.criterion in (criterion, criterion.criterion):
+        with pytest.raises(ValueError, match="delete the criterion from the model"):
+            torch.jit.script(model)

@@ -121,6 +121,12 @@ class Estimator(nn.Module):
     def extra_repr(self) -> str:
         return f"{self._mask}, learn={self.learn}"
 
+    def __prepare_scriptable__(self) -> None:
+        raise ValueError(
+            f"torch.jit.script cannot compile {type(self).__name__}; "
+            "delete the criterion from the model first, or use torch.compile"
+        )
+
     # Learning
 
     def _transition_for(self, logits: Tensor, learns: bool) -> tuple[Tensor, Tensor, bool]:
