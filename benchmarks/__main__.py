@@ -5,8 +5,6 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
 from benchmarks import cases, memory, plot, report, speed
 from benchmarks.results import Results, Row, describe_machine
 
@@ -25,6 +23,9 @@ def main():
     parser.add_argument("-k", "--filter", default="", metavar="REGEX", help="only cases whose name matches")
     parser.add_argument("--list", action="store_true", help="print the names of the cases, and stop")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine; set OMP_WAIT_POLICY=passive too"
+    )
     args = parser.parse_args()
 
     suite = "quick" if args.quick else "full"
@@ -36,12 +37,12 @@ def main():
         return
 
     args.out.mkdir(parents=True, exist_ok=True)
-    torch.set_num_threads(cases.THREADS)
     rows = []
     for case in chosen:
         print(case.name, flush=True)
-        rows.append(speed.measure(case))
-    results = Results(describe_machine(), rows, measure_memory(suite, args.filter))
+        rows.append(speed.measure(case, args.cpu_time))
+    machine = describe_machine() | {"clock": "CPU time" if args.cpu_time else "wall"}
+    results = Results(machine, rows, measure_memory(suite, args.filter))
     (args.out / "results.json").write_text(json.dumps(asdict(results), indent=1) + "\n")
     text = report.markdown(results)
     (args.out / "results.md").write_text(text, encoding="utf-8")
