@@ -43,6 +43,6 @@ def draw(results, path):
     panels[0].set_yticks(range(len(labels)), labels)
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower right", ncols=3)
-    figure.supxlabel("its time over ours, forward and backward: right of the line, ours is faster")
+    figure.supxlabel("its time over ours: right of the line, ours is faster")
     figure.suptitle("{cpu}, {threads} threads, {kernels} kernels, torch {torch}".format(**results.machine))
     figure.savefig(path, dpi=120)
