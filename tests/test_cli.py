@@ -105,7 +105,7 @@ def test_demo_recovers_the_accuracy(tmp_path):
     )
     cells = rows_of(tmp_path / "transition.csv")
     errors = [abs(float(r["probability"]) - flips[r["true"], r["given"]] / totals[r["true"]]) for r in cells]
-    assert len(errors) == 28
+    assert len(errors) == 100
     assert sum(errors) / 2 / 10 < 0.08
 
     [row] = [line.split() for line in result.stdout.splitlines() if line.split()[:2] == ["9", "."]]
@@ -146,7 +146,7 @@ def test_train_writes_a_run(data, tmp_path):
     assert f"changed {changed / 63:.1%}" in result.stdout
 
     cells = rows_of(out / "transition.csv")
-    assert [row["given"] for row in cells if row["true"] == "red"] == ["green", "red"]
+    assert [row["given"] for row in cells if row["true"] == "red"] == ["blue", "green", "red"]
     for name in metrics["classes"]:
         total = sum(float(row["probability"]) for row in cells if row["true"] == name)
         assert total == pytest.approx(1, abs=1e-5)

@@ -124,6 +124,7 @@ def test_the_new_method_trains(tutorial, tmp_path, monkeypatch):
 # The other examples
 
 CHECKED = {
+    "README.md": 1,
     "masking-plus.md": 1,
     "api.md": 2,
     "audit.md": 1,
@@ -138,6 +139,14 @@ def test_every_example_has_a_test_of_its_own():
     """Those of the tutorial and of the other trainers are run whole, above."""
     counts = {page: len(examples(page)) for page in set(PAGES) - {"tutorial.md", "trainers.md"}}
     assert {page: count for page, count in counts.items() if count} == CHECKED
+
+
+def test_the_readme_example_is_a_loss():
+    logits = torch.zeros(4, 10, requires_grad=True)
+    criterion = run(examples("README.md")[0])["criterion"]
+    criterion(logits, torch.arange(4)).backward()
+    assert logits.grad.argmin(1).tolist() == [0, 1, 2, 3]
+    assert samples_seen(criterion) == 4
 
 
 def test_the_module_example_learns_from_its_batch():

@@ -92,7 +92,9 @@ def test_two_processes_learn_one_transition_from_the_rows_of_both(together, name
     assert_same_state(first, second)
     # DDP's copy of the first rank's buffers could make them agree, but on half of the rows.
     assert first["rows"]["train"] == second["rows"]["train"] == EPOCHS * TRAINING_ROWS // 2
-    assert samples_seen(first["state"]) == EPOCHS * TRAINING_ROWS
+    seen, rows = samples_seen(first["state"]), EPOCHS * TRAINING_ROWS
+    # A mixed row counts by its heaviest label's share, so the rows of one rank would make at most half.
+    assert rows / 2 < seen < rows if name == "timm_mixup" else seen == rows
 
 
 @each_example

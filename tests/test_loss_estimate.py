@@ -128,3 +128,8 @@ def test_refreshing_at_every_step_learns_the_same(monkeypatch):
     expected = learned(fit_to(TRUTH))
     monkeypatch.setattr(rule, "next_refresh", lambda last, nnz: last + 1)
     assert distance(learned(fit_to(TRUTH)), expected) < 0.02
+
+
+def test_votes_are_moved_on_before_their_float32_sums_stop_growing():
+    voters = 8192
+    assert (rule.next_refresh(10**7, MASK.nnz) - 10**7) * voters <= 2**21

@@ -121,7 +121,7 @@ def run_rank(rank, world, folder):
     dcp.load(state := module.state_dict(), checkpoint_id=folder / "checkpoint")
     module.load_state_dict(state)
     results["reopened"] = module.to_linear().state_dict(), learned(module)
-    results["exchanged"] = [numbers_exchanged(mesh, classes) for classes in (20, 10_000)]
+    results["exchanged"] = [numbers_exchanged(mesh, classes) for classes in (200, 10_000)]
     features, target = batch(13, rank)
     with torch.autocast("cpu"):
         results["autocast"] = [module(features, target).detach()]

@@ -107,7 +107,7 @@ class HardRow {
     for (int split = own_split();;) {
       sum_stretch(live, votes);
       if (!Logits::kSplits || pass_.grid.splits == 1 || !live) return;
-      if (pass_.result) stretches.publish(split, sums_);
+      stretches.publish(split, sums_);
       RowSums<kLabels> whole;
       int missing = stretches.gather(whole);
       if (missing == kNoClass && split == own_split()) return void(sums_ = whole);

@@ -39,7 +39,8 @@ def _suits(job: Elbo) -> bool:
 
 def _hard(job: Elbo) -> Elbo:
     labels = job.target.new_empty(job.rows, dtype=torch.int64)
-    return job._replace(target=labels, options=job.options._replace(smoothing=0.0))
+    ignored = None if job.target.is_floating_point() else job.options.ignore_index
+    return job._replace(target=labels, options=job.options._replace(smoothing=0.0, ignore_index=ignored))
 
 
 class _Products:

@@ -15,7 +15,7 @@ linear_loss.py builds the job `Head` on any back end.
 import math
 from collections.abc import Collection
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor

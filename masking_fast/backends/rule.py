@@ -27,6 +27,7 @@ TINY = 1e-30
 
 # The schedule, in backward passes
 LEAST_GAP, CELLS_PER_PASS = 16, 2**14
+MOST_GAP = 256  # Votes are added one by one in float32, where a sum stops growing at 2**24.
 
 # Ramps: each pair is the values at which a factor leaves 0 and reaches 1.
 CLEAR, DISTINCT = (0.3, 0.6), (0.7, 0.9)  # of the clarity
@@ -138,8 +139,9 @@ def columns_of(odds: Tensor, grid: Grid) -> Tensor:
 
 def next_refresh(last: int, nnz: int) -> int:
     """The pass after which to refresh: 1, 2, 4, 8, 12 and so on. The gap grows to 16, and later to an eighth
-    of the run. A large support waits longer, so that refreshing stays a small share of the time."""
-    return last + max(1, min(last, 4), min(last // 4, LEAST_GAP), last // 8, nnz // CELLS_PER_PASS)
+    of the run, up to MOST_GAP. A large support waits longer, so that refreshing stays cheap."""
+    gap = max(1, min(last, 4), min(last // 4, LEAST_GAP), min(last // 8, MOST_GAP))
+    return last + max(gap, nnz // CELLS_PER_PASS)
 
 
 @torch.no_grad()

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 KILLED = """
 import os, signal, numpy as np
-from masking_fast.data.pipeline import _in_workers
+from masking_fast.data.pipeline import in_workers
 
-for batch in _in_workers(np.zeros, [[512, 512]] * 256, 2):  # each batch is more than a pipe holds
+for batch in in_workers(np.zeros, [[512, 512]] * 256, 2):  # each batch is more than a pipe holds
     os.kill(os.getpid(), signal.SIGKILL)
 """
 

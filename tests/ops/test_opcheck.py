@@ -67,7 +67,7 @@ def test_jobs(case):
 
 
 def test_checks_and_snapshot():
-    criterion = mf.MaskingLoss(MASK)
+    criterion = mf.MaskingLoss(MASK, support=MASK)
     for operator, arguments in (
         (OPS.check_labels, (torch.tensor([0, -100, 5]), 6, -100)),
         (OPS.check_leak, (torch.tensor(0.1),)),

@@ -97,6 +97,7 @@ def root(tmp_path_factory):
             root / "data",
             root / "broken",
         ]
+        env["PYTHONPATH"] = os.pathsep.join(sys.path)  # for `kit`
         launchers.append(subprocess.Popen(line, cwd=root / str(rank), env=env))
     try:
         assert [launcher.wait(300) for launcher in launchers] == [0, 0]

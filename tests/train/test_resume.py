@@ -98,7 +98,7 @@ def test_a_stop_in_any_write_loses_nothing(data, tmp_path, monkeypatch):
             succeed(*arguments)
         assert_same_run(tmp_path / str(moment), tmp_path / "unbroken")
         assert not list((tmp_path / str(moment)).glob("*.partial"))
-    assert moment == 12  # The identity, the settings, three checkpoints and seven results.
+    assert moment == 13  # The identity, the settings, three checkpoints and eight results.
 
 
 KILLED_IN_A_SAVE = """

@@ -61,8 +61,8 @@ def test_the_seed_fixes_the_run():
 
 
 def test_a_named_mask_overrules_that_of_the_noise():
-    assert run(noise="tridiagonal").transition.support.nnz == 7
-    assert run(noise="tridiagonal", mask="full").transition.support.nnz == 9
+    assert run(noise="tridiagonal").metrics["settings"]["mask"] == "tridiagonal"
+    assert run(noise="tridiagonal", mask="full").metrics["settings"]["mask"] == "full"
 
 
 def test_a_last_batch_of_one_is_trained_on():

@@ -113,7 +113,7 @@ def _jobs(device: torch.device) -> Iterator[tuple[str, Job, tuple[str, ...]]]:
 def _learning(mask: Mask, rows: int, device: torch.device) -> Elbo:
     layout, classes = mask.layout(device), mask.num_classes
     columns = reference.log_transition(_waves(device, mask.nnz) / 4, layout).exp()[layout.cells().cell]
-    logits = _waves(device, rows, classes) + torch.linspace(0, 4, classes, device=device)
+    logits = _waves(device, rows, classes) + torch.linspace(0, 4, classes, dtype=torch.float32, device=device)
     target = torch.arange(rows, device=device) * 3 % classes
     options = LossOptions(layout, ignore_index=6, reduction=MEAN, normalised=True, votes=True)
     return Elbo(logits, target, columns, columns.new_full((), 0.02), None, options)
