@@ -65,7 +65,7 @@ def _matrix(classes: list[str], transition: Transition) -> Table:
     for true, given, value in zip(
         *transition.support.indices().tolist(), transition.values.tolist(), strict=True
     ):
-        cells[true][given] = f"{100 * value:.0f}"
+        cells[true][given] = str(round(100 * value) or ".")
     table = Table(box=None, padding=(0, 0, 0, 1), pad_edge=False)
     table.add_column(style="bold")
     for name in classes:

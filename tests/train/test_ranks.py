@@ -158,9 +158,9 @@ def test_only_the_first_machine_writes(root):
 @pytest.mark.parametrize("rank", "01")
 def test_what_one_process_finds_wrong_stops_both(root, rank):
     other_settings, broken_image, no_data = json.loads((root / rank / "errors.json").read_text())
-    assert "--model paper-cnn, not fast-cnn" in other_settings
+    assert "--model paper-cnn, where this command has --model fast-cnn" in other_settings
     assert "test/c0/3.png" in broken_image
-    assert "the folder absent does not exist" in no_data
+    assert "absent does not exist" in no_data
 
 
 def test_a_lost_process_stops_the_other_and_leaves_the_checkpoint(root):
