@@ -62,10 +62,12 @@ def test_the_shipped_table_has_a_valid_tile_for_every_row_on_every_gpu():
         for itemsize in (2, 4):
             for name in GPU_NAMES:
                 assert table.find(entries, gpu, itemsize, MAX_CELLS, name).backend == name
-    for lanes, height, depth in (entry.tile for entry in entries):
+    for entry in entries:
+        lanes, height, depth = entry.tile
         assert lanes * height in (32, 64, 128, 256, 512)
         assert depth in (1, 2, 4, 8, 16)
-        assert 16 * lanes * height * depth <= 32 * 1024
+        if entry.backend == "cuda":  # It holds a tile in shared memory, and Triton in registers.
+            assert 16 * lanes * height * depth <= 32 * 1024
 
 
 def test_a_gpu_s_own_entries_come_first_and_survive_a_file(tmp_path):
