@@ -1,6 +1,7 @@
 """The examples for other people's trainers, on the real libraries: in one process, and in two on loopback."""
 
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import examples_driver
 import pytest
 import torch
 import torch.distributed as dist
-from examples_driver import BREAK, EPOCHS, LABELLED, NAMES
+from examples_driver import BREAK, EPOCHS, EXAMPLES, LABELLED, NAMES
 from kit.training import samples_seen
 
 import masking_fast as mf
@@ -103,6 +104,11 @@ def test_the_script_finds_the_noise_and_prints_it(alone, name):
     truth, start = mf.Transition.from_dense(TRUTH), mf.MaskingLoss(mf.Mask.tridiagonal(4)).transition()
     assert mf.Transition.from_dense(script["transition"]).distance(truth) < start.distance(truth) / 2
     assert str(script["transition"].numpy().round(2)) in script["printed"]
+
+
+def test_the_transition_stays_when_the_network_begins_to_memorise(tmp_path):
+    _, criterion = runpy.run_path(str(EXAMPLES / "plain_loop.py"))["train"](tmp_path, 20)
+    assert criterion.transition().distance(mf.Transition.from_dense(TRUTH)) < 0.1
 
 
 def error(step, reference):

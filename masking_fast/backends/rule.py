@@ -36,7 +36,6 @@ STORED = (0.6, 0.85)  # of the support's share of the squared flips
 RENAMED, MASK_RENAMES = (0.8, 1.1), (0.95, 1.0)  # of a flip's odds, and of the mask's
 MASK_FITS = (0.27, 0.47)  # of the share of the squared flips that the mask explains
 CLASSES_LEARNED = (0.4, 0.6)  # of the share of the diagonal that is beyond chance
-STEADY = (0.88, 0.96)  # of the share of votes off the diagonal, over its mean in the run
 DOMINANT = (0.3, 0.9)  # of one label's share of the votes, less another's
 
 # Pseudo-counts, for each class
@@ -46,7 +45,7 @@ SAMPLES_FOR_OWN_RATES = 100  # With far fewer, a mask is not doubted for uneven 
 
 STRICTER_FIT = 0.5  # This times the clarity, up to a half, is taken off the mask's fit.
 MOST_POOLED_ODDS, POOLED_OVER_OWN, POOLED_HELD_POWER = 0.7, 3, 0.25
-ALARM_DEVIATIONS, CONFUSION_ODDS = 2, 0.5
+ALARM_DEVIATIONS = 2
 STEP, STEP_IF_MASK_FITS = 0.8, 0.4
 ECHO_POWER, SIZE_POWER, LEAST_OWN_SHARE = 0.4, 3, 0.025
 
@@ -60,7 +59,6 @@ class State(NamedTuple):
     prior: Tensor  # [nnz]: the odds of a given start's flips, or zeros
     prior_leak: Tensor  # []
     alarm: Tensor  # []: 1 when the classes seem renamed to fit the mask, and fading afterwards
-    past_errors: Tensor  # [2]: a running sum of the share of votes off the diagonal, and its weight
     checked: Tensor  # the `Counts` of ops/checked.py, which the rule does not read
 
 
@@ -108,7 +106,6 @@ def start(layout: Layout, allowed: Tensor | None, given: Transition | None, lear
         prior=prior,
         prior_leak=prior.new_tensor(leak),
         alarm=prior.new_zeros(()),
-        past_errors=prior.new_zeros(2),
         checked=prior.new_zeros(layout.nnz + layout.classes + CHECKED_TOTALS),
     )
 
@@ -171,7 +168,7 @@ def rates(counts: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
 def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     """Takes in the evidence, and writes the new transition. It never waits for the device."""
     grid, counts = grid_of(layout), Sums.of(state.counts, layout)
-    older = _take_in(state, counts)
+    _take_in(state, counts)
     leak_votes, leak_weight, _ = counts.totals
     leak = leak_votes.add(state.prior_leak, alpha=LEAK_PSEUDO_COUNTS) / (leak_weight + LEAK_PSEUDO_COUNTS)
     torch.clamp(leak, LEAST_LEAK, MOST_LEAK, out=state.leak)
@@ -194,9 +191,6 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     echo = ECHO_POWER * (1 - sure.maximum(ramp(tally.clarity, DISTINCT)))
     trusted = (odds / grid.of_row(largest)) ** echo * (1 - ramp(odds, RENAMED)) * held
     target = odds * trusted / grid.of_row(largest.clamp(min=1)) - _lent_by_larger(tally, grid, mean_vote)
-    # Noise stays as it is, while a classifier's confusion falls. As long as it does, small flips are suspect.
-    confusion = CONFUSION_ODDS * (1 - _steadiness(tally, state.past_errors, older))
-    target = target * (odds.square() / (odds.square() + (confusion.square() + TINY)))
     target = target.maximum(anchor).minimum(odds)
 
     clear = ((tally.clarity - CLEAR[0]) / ((CLEAR[1] - CLEAR[0]) * (1 - sure / 2))).clamp(0, 1)
@@ -209,8 +203,7 @@ def ramp(x: Tensor, ends: tuple[float, float]) -> Tensor:
     return ((x - low) / (high - low)).clamp_(0, 1)
 
 
-def _take_in(state: State, counts: Sums) -> Tensor:
-    """Gives the share of the run that came before this evidence."""
+def _take_in(state: State, counts: Sums) -> None:
     new, samples = state.evidence.clone(), counts.totals[-1] + FADE_OFFSET
     state.evidence.sub_(new)  # Another thread may be adding to it.
     older = samples / (samples + new[-1])
@@ -220,14 +213,6 @@ def _take_in(state: State, counts: Sums) -> Tensor:
     state.counts.add_(new)
     state.recent.mul_(kept).add_(new[-1])
     state.alarm.mul_(older)
-    return older
-
-
-def _steadiness(tally: "_Tally", past_errors: Tensor, older: Tensor) -> Tensor:
-    """1 if votes miss the diagonal as often as earlier in the run, and 0 if clearly less often."""
-    errors = (1 - tally.own.sum() / (tally.samples.sum() + TINY)).clamp(min=0)
-    past_errors.lerp_(torch.stack([errors, torch.ones_like(errors)]), 1 - older**2)
-    return ramp((errors * past_errors[1] + TINY) / (past_errors[0] + TINY), STEADY)
 
 
 class _Tally:
