@@ -42,9 +42,10 @@ class Batch {
   MF_DEVICE explicit Batch(const Pass& pass) : pass_(pass) {
     if (pass.surveyed) return;
     Group block = Group::block();
-    assumed_ = assumed_of(pass);
-    float mass = weighs_labels(pass.elbo) ? block.sum(own_mass(pass.elbo, block.lane, block.lanes)) : 0.f;
-    denominator_ = denominator_of(pass.elbo, mass);
+    float mass = weighs_labels(pass.elbo) ? own_mass(pass.elbo, block.lane, block.lanes) : 0.f;
+    // One thread reads the guess for all, since another stream may change it meanwhile.
+    Floats<2> sums = block.sum(Floats<2>{mass, block.lane == 0 ? assumed_of(pass) : 0.f});
+    denominator_ = denominator_of(pass.elbo, sums[0]), assumed_ = sums[1];
   }
 
   // These two must follow await_previous.
