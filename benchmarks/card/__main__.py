@@ -14,7 +14,7 @@ from benchmarks.card import record
 
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
-TESTED = [f"tests/backends/gpu/test_{name}.py" for name in ("on_a_gpu", "head_on_a_card", "cuda_kernels")]
+TESTED = [f"tests/backends/gpu/test_{name}.py" for name in ("on_a_gpu", "head_on_a_gpu", "cuda_kernels")]
 TESTED += ["tests/backends/conformance"]
 SANITIZED = [f"tests/backends/conformance/test_{name}.py" for name in ("gpu_plans", "layouts", "fused_head")]
 QUICK = "(gpu_plans and not each_tile) or planes or tiled_head"  # each tile would take minutes to compile
