@@ -61,14 +61,16 @@ def chains():
     alone = [
         Run("worst", PLUS, LONG),
         *(Run(case, name) for name in (PLUS, "masking") for case in reversed(CASES)),
-        *(Run(data, "noisy", epochs) for epochs in (SHORT, LONG) for data in CLEAN),
+        *(Run(data, "noisy") for data in CLEAN),
+        Run("cifar10", "noisy", LONG),
         Run("cifar10", "noisy", model="fast-cnn"),
     ]
     yield from ([run] for run in alone)
     yield from ([Run(case, name) for name in ["noisy", *CORRECTIONS]] for case in CASES)
     alone = [
+        *(Run(case, name) for case in reversed(CASES) for name in BASELINES),
         *(Run(case, PLUS, LONG) for case in CASES if case != "worst"),
-        *(Run(case, name) for name in BASELINES for case in CASES),
+        Run("cifar100", "noisy", LONG),
         *(Run("cifar10", "noisy", seed=seed, model="fast-cnn") for seed in (1, 2)),
     ]
     yield from ([run] for run in alone)
