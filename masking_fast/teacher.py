@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.parallel import DistributedDataParallel
 
+from masking_fast._base.graph import leaves
 from masking_fast._base.torch_private import BatchNorm, uncompiled
 
 FADE = 20  # The average reaches back over about a twentieth of the training so far.
@@ -73,15 +74,8 @@ class Teacher(nn.Module):
 
     def follows(self, logits: Tensor) -> bool:
         """Whether `logits` were computed from any weight of the followed model."""
-        weights, seen = set(self.followed[0].parameters()), {None}
-        pending: list[Any] = [logits.grad_fn]
-        while pending:
-            if (node := pending.pop()) not in seen:
-                if getattr(node, "variable", None) in weights:
-                    return True
-                seen.add(node)
-                pending += [earlier for earlier, _ in node.next_functions]
-        return False
+        weights = set(self.followed[0].parameters())
+        return any(node.variable in weights for node in leaves(logits.grad_fn))
 
     def _logits(self, inputs: Any) -> Tensor:
         if inputs is None:

@@ -25,10 +25,10 @@ ALL_OR_NOTHING = [slice(0, 64), slice(0, 0)]
 class Classifier(torch.nn.Module):
     """A model that holds its criterion, whose buffers DDP then broadcasts."""
 
-    def __init__(self):
+    def __init__(self, **options):
         super().__init__()
         self.bias = torch.nn.Parameter(torch.zeros(10))
-        self.criterion = mf.MaskingLoss(MASK)
+        self.criterion = mf.MaskingLoss(MASK, **options)
 
     def forward(self, logits, target):
         return self.criterion(logits + self.bias, target)
@@ -70,7 +70,16 @@ def run_rank(rank, folder):
         "inside DDP": train(DistributedDataParallel(Classifier()), rows).module.criterion,
         "not synced": train(mf.MaskingLoss(MASK, sync=False), rows),
         "own group": train(mf.MaskingLoss(MASK, process_group=own_group), rows),
+        "not synced, inside DDP": train(
+            DistributedDataParallel(Classifier(sync=False)), rows
+        ).module.criterion,
+        "own group, inside DDP": train(
+            DistributedDataParallel(Classifier(process_group=own_group)), rows
+        ).module.criterion,
     }
+    joining = DistributedDataParallel(Classifier())
+    with pytest.raises(RuntimeError, match=r"join\(\).*sync=False"), joining.join():
+        train(joining)
     results = {name: learned(criterion) for name, criterion in criteria.items()}
     results["checked"] = train_with_checked(rows)
     results["collectives"] = {
@@ -101,7 +110,9 @@ def test_one_ranks_checked_rows_serve_all(ranks):
         torch.testing.assert_close(results["checked"], (counts, transition, gradient[rows]))
 
 
-@pytest.mark.parametrize("case", ["not synced", "own group"])
+@pytest.mark.parametrize(
+    "case", ["not synced", "own group", "not synced, inside DDP", "own group, inside DDP"]
+)
 def test_ranks_can_learn_apart(ranks, case):
     for results, rows in zip(ranks, HALVES, strict=True):
         torch.testing.assert_close(results[case], learned(train(mf.MaskingLoss(MASK), rows)))

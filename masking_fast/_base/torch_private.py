@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 _C: Any = torch._C
 
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active  # those of torch.func
+wants_every_gradient: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+running_node: Callable[[], Any] = _C._current_autograd_node
 _dispatch_modes = _C._len_torch_dispatch_stack
 _jit_tracing = _C._is_tracing
 _top_hooks = _C._autograd._top_saved_tensors_default_hooks
@@ -58,6 +60,28 @@ def in_backward() -> bool:
 def graph_is_retained() -> bool:
     """Whether the backward pass that is running was given `retain_graph=True`."""
     return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_wanted(leaf: Any) -> bool:
+    """Whether the backward pass that is running is to give the gradient of this leaf's node."""
+    try:
+        return _C._will_engine_execute_node(leaf)
+    except RuntimeError:  # It refuses exactly the leaves whose gradient `autograd.grad` returns.
+        return True
+
+
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward pass this is, or None."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def keep_from_broadcast(ddp: Any, buffers: set[Tensor]) -> None:
+    ddp.parameters_to_ignore |= {name for name, buffer in ddp.module.named_buffers() if buffer in buffers}
+    ddp._assign_modules_buffers()
+
+
+def is_joining(ddp: Any) -> bool:
+    return ddp._join_config.enable
 
 
 @contextmanager

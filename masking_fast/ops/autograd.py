@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from masking_fast._base.graph import only_probes
 from masking_fast._base.torch_private import graph_is_retained, in_memory
 from masking_fast.backends import KERNELS, full_support, linear_loss, replay, rule
 from masking_fast.backends.jobs import (
@@ -53,6 +54,7 @@ def run_backward(
     guess: Tensor | None = None,
 ) -> Gradients:
     """A `learner` is given the saved votes. `grad_logits` and `guess` are those of `run_forward`."""
+    learner = None if learner is None or only_probes() else learner
     kernels, uncounted = KERNELS[backend], None if learner is None else learner._evidence(saved.device)
     evidence = uncounted
     if torch.is_grad_enabled() or not in_memory(grad_output):  # the first is create_graph=True

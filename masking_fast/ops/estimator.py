@@ -215,6 +215,8 @@ class Estimator(nn.Module):
 
     def _snapshot(self, device: torch.device) -> tuple[Tensor, Tensor]:
         snapshots = self._snapshots
+        if self.learn and self.training and (ddp := torch_private.running_ddp()) is not None:
+            self._live_in(ddp)
         with _updating:
             # Activation checkpointing repeats a forward pass inside the backward pass, which may have learned
             # from another call by then. The repeat must see what the first pass saw.
@@ -234,6 +236,17 @@ class Estimator(nn.Module):
             with torch_private.lasting():
                 for tensor in self._snapshots.latest or ():
                     tensor.data = tensor.clone()
+
+    def _live_in(self, ddp: Any) -> None:
+        """DDP copies its first rank's buffers to the others, which is wrong for ranks that learn apart."""
+        if self.sync and torch_private.is_joining(ddp):
+            raise RuntimeError(
+                f"{type(self).__name__} makes an all-reduce of its own, which a rank that has left by join() "
+                "would miss; pass sync=False, or give every rank as many batches"
+            )
+        ranks = dist.get_process_group_ranks
+        if not (self.sync and {*ranks(ddp.process_group)} <= {*ranks(self.process_group)}):
+            torch_private.keep_from_broadcast(ddp, set(_parts(self._buffers)))
 
     def _synchronises(self) -> bool:
         return self.sync and dist.is_available() and dist.is_initialized()

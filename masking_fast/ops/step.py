@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from masking_fast._base.graph import only_probes
 from masking_fast._base.torch_private import in_memory, lasting
 from masking_fast.backends import KERNELS, full_support
 from masking_fast.backends.jobs import Elbo
@@ -79,7 +80,8 @@ class _Function(torch.autograd.Function):
         # With no other reference to the gradient, autograd takes it over and does not copy it. A second
         # backward pass makes its own, and teaches nothing.
         ctx.kept = step, address, None, None
-        guess, learner = None if grad_logits is None else step.guess, learner and learner()
+        guess = None if grad_logits is None else step.guess
+        learner = None if learner is None or only_probes() else learner()
         # A module that has learned since has moved this step's transition to a copy.
         moved = logits.data_ptr() != address or step.job.theta.data_ptr() != step.theta_address
         if step.watched:  # FSDP moves a parameter with no change of its version.

@@ -80,6 +80,23 @@ def test_graph_is_retained(retained):
     assert seen_inside(torch_private.graph_is_retained, backward(retain_graph=retained)) == retained
 
 
+def test_what_a_backward_pass_wants():
+    x, y, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+
+    def look(_):
+        nodes = [node for node, _ in torch_private.running_node().next_functions]
+        seen.append([torch_private.wants_every_gradient(), *map(torch_private.is_wanted, nodes)])
+
+    for run in (
+        lambda z: z.backward(),
+        lambda z: z.backward(inputs=[y]),
+        lambda z: torch.autograd.grad(z, x),
+    ):
+        (z := x * y).grad_fn.register_prehook(look)
+        run(z)
+    assert seen == [[True, True, True], [False, False, True], [False, True, False]]
+
+
 def test_in_memory():
     batched = []
     torch.func.vmap(lambda x: batched.append(torch_private.in_memory(x)) or x)(ONE)

@@ -9,7 +9,15 @@ import torch.nn.functional as F
 from kit import masks
 from kit.backends import threads
 from kit.compare import assert_same_bits
-from kit.training import assert_learned_the_same, learned, noisy_batch, snapshot, step, true_transition
+from kit.training import (
+    assert_learned_the_same,
+    learned,
+    noisy_batch,
+    samples_seen,
+    snapshot,
+    step,
+    true_transition,
+)
 from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
@@ -149,6 +157,25 @@ def test_a_backward_that_comes_after_another_step(criterion, batch):
     pending.backward()
     torch.testing.assert_close(logits.grad, expected)
     assert not torch.equal(learned(criterion), between)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    ("backward", "teaches"),
+    [
+        (lambda loss, inputs, bias, logits: torch.autograd.grad(loss, inputs), False),
+        (lambda loss, inputs, bias, logits: loss.backward(inputs=[inputs]), False),
+        (lambda loss, inputs, bias, logits: torch.autograd.grad(loss, [inputs, bias]), True),
+        (lambda loss, inputs, bias, logits: loss.backward(inputs=[bias]), True),
+        (lambda loss, inputs, bias, logits: logits.backward(torch.autograd.grad(loss, logits)), True),
+    ],
+)
+def test_a_pass_for_the_inputs_gradient_alone_teaches_nothing(batch, reduction, backward, teaches):
+    (inputs, target), criterion = batch, mf.MaskingLoss(MASK, reduction=reduction)
+    bias = torch.nn.Parameter(inputs.new_zeros(MASK.num_classes))
+    logits = inputs.requires_grad_() + bias
+    backward(criterion(logits, target).sum(), inputs, bias, logits)
+    assert samples_seen(criterion) == teaches * len(target)
 
 
 UNTRACEABLE = pytest.mark.xfail(reason="a reentrant repeat cannot tell which forward it repeats", strict=True)
