@@ -105,12 +105,19 @@ def test_one_row_in_a_thousand_is_enough():
     assert fit(inputs, given, only(torch.arange(60), true), true, steps=300)[0] > 0.85
 
 
-def test_noise_that_depends_on_the_input_is_mended():
+@pytest.mark.parametrize("labelled", [True, False])
+def test_noise_that_depends_on_the_input_is_mended(labelled):
     inputs, _, true = blobs(torch.eye(3))
     cue = torch.rand(len(true), generator=torch.Generator().manual_seed(1)) < 0.45
     inputs, given = torch.cat([inputs, cue[:, None]], 1), true.masked_fill(cue, 0)  # A rule fires on the cue.
-    assert fit(inputs, given, None, true)[0] < 0.75
-    assert fit(inputs, given, only(torch.arange(90), true), true)[0] > 0.88
+    flips = torch.eye(3).lerp(torch.eye(3)[0], 0.45)
+    if labelled:
+        assert fit(inputs, given, None, true)[0] < 0.75
+    else:
+        given[:90] = UNCHECKED
+    accuracy, criterion = fit(inputs, given, only(torch.arange(90), true), true)
+    assert accuracy > 0.88
+    assert distance(learned(criterion), flips) < 0.1  # The blur that it trains with is not reported.
 
 
 @pytest.mark.parametrize("picked", ["corrections", "suspects", "doubtful"])

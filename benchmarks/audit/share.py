@@ -19,6 +19,7 @@ MOST_ROWS = 12_000
 def picks(own, other, wrong, n):
     """The ways to pick `n` rows. `other` is the audit of another model. The rows are in random order."""
     anyone = torch.randperm(len(wrong))
+    corrections = anyone[wrong[anyone]]
     return {
         "at random": anyone[:n],
         "`to_check`": own.to_check(n),
@@ -26,7 +27,9 @@ def picks(own, other, wrong, n):
         "top suspects": own.suspects[:n],
         "another model's top suspects": other.suspects[:n],
         "half at random, half top suspects": torch.cat([anyone[: n // 2], own.suspects[: n // 2]]),
-        "corrections alone": anyone[wrong[anyone]][:n],
+        "at random, and a fifth more corrections": torch.cat([anyone[:n], corrections[-n // 5 :]]),
+        "half at random, half corrections": torch.cat([anyone[: n // 2], corrections[-n // 2 :]]),
+        "corrections alone": corrections[:n],
     }
 
 
@@ -42,9 +45,11 @@ def measure(logits, other_logits, given, true, n, draws):
         for way, picked in picks(own, other, labels != truth, n).items():
             checked = torch.full_like(labels, -100).index_put((picked,), truth[picked])
             interval = mf.audit_labels(outputs, labels, checked=checked).wrong_share
-            found.setdefault(way, []).append(
-                (interval.low <= share <= interval.high, interval.high - interval.low)
-            )
+            lows = {way: interval.low}
+            if way == "at random":
+                lows["at random, from `low_if_random`"] = interval.low_if_random or interval.low
+            for name, low in lows.items():
+                found.setdefault(name, []).append((low <= share <= interval.high, interval.high - low))
     return {way: torch.tensor(results).mean(0).tolist() for way, results in found.items()}
 
 

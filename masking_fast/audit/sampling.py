@@ -17,15 +17,21 @@ SIGNIFICANT = 10.0  # a log-likelihood ratio, which random rows reach about once
 LEAST_ROWS = 20  # Fewer measure little, and do not show how they were picked.
 LEAST_ANSWERED = 0.7  # of a list that a person has worked through
 MOST_DEVIATIONS = 3.3  # of the mean rank of random rows
+MOST_IF_ALL_RIGHT = 1.3  # the same, downwards, for rows that may have been picked for being right
 MOST_WRONG = 0.75  # Rows that are wrong more often than this were picked for being wrong.
 
 
 class Sample(NamedTuple):
-    """`rows` were drawn with these chances, from all rows but `outside`. Some may have been skipped."""
+    """`rows` were drawn with these chances, from all rows but `outside`. Some may have been skipped.
+
+    `offered`: they are the rows that `to_check` offers. Any others only look random, and may include
+    corrections that were found in another way.
+    """
 
     rows: Tensor
     chance: Tensor
     outside: Tensor
+    offered: bool = True
 
 
 def worth_of(score: Tensor, given: Tensor) -> Tensor:
@@ -62,7 +68,7 @@ def find_sample(
         lists = [_offered(is_checked, worth) for worth in (even, *([] if seen else [worth_of(score, given)]))]
         sample: Sample | None = min(lists, key=lambda found: found[0])[1]
     else:
-        sample = None if seen else _drawn_evenly(is_checked, score, given)
+        sample = None if seen else _drawn_evenly(is_checked, is_wrong, score, given)
     if sample is None:
         return None
     answered = is_wrong[sample.rows[is_checked[sample.rows]]]
@@ -80,7 +86,7 @@ def _offered(is_checked: Tensor, worth: Tensor) -> tuple[float, Sample]:
     return float(width), Sample(rows, (threshold * worth[rows]).clamp(max=1), rows[:0])
 
 
-def _drawn_evenly(is_checked: Tensor, score: Tensor, given: Tensor) -> Sample | None:
+def _drawn_evenly(is_checked: Tensor, is_wrong: Tensor, score: Tensor, given: Tensor) -> Sample | None:
     """The checked rows below any list of the top suspects, if they are spread as random rows would be."""
     order = score.argsort(descending=True, stable=True)
     top = _crowded_start(is_checked[order])
@@ -89,9 +95,10 @@ def _drawn_evenly(is_checked: Tensor, score: Tensor, given: Tensor) -> Sample | 
     if not len(rows) or is_checked[outside].sum() < LEAST_ANSWERED * top:
         return None
     drift = (ranks(score[rest])[is_checked[rest]].mean() - 0.5) * (12 * len(rows)) ** 0.5
-    if abs(drift) > MOST_DEVIATIONS or _crowded_start(is_checked[rest]) or _uneven(given[rows], given[rest]):
+    even = -(MOST_DEVIATIONS if is_wrong.any() else MOST_IF_ALL_RIGHT) <= drift <= MOST_DEVIATIONS
+    if not even or _crowded_start(is_checked[rest]) or _uneven(given[rows], given[rest]):
         return None
-    return Sample(rows, score.new_full(rows.shape, len(rows) / len(rest)), outside)
+    return Sample(rows, score.new_full(rows.shape, len(rows) / len(rest)), outside, offered=False)
 
 
 def _crowded_start(is_checked: Tensor) -> int:

@@ -1,7 +1,7 @@
 """The share of wrong labels, with a 95% interval."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from masking_fast.audit.calibration import Calibration
 from masking_fast.audit.sampling import Sample
 
-Z = 1.96
+Z, ONE_SIDED_Z = 1.96, 1.75
 CAUTION = 0.4  # This share of the variance that the predictions seem to save is not counted on.
 SURE = 0.9  # A label is surely wrong, by the model, if one other class has this posterior.
 FALSE_ALARMS = 0.02  # On clean labels of real data, a model is that sure against up to this share.
@@ -22,6 +22,9 @@ class WrongShare:
 
     With none, `estimate` counts only the errors that the model can see and those that were checked, so it is
     mostly too low, and `high` allows every unchecked label to be wrong.
+
+    Nothing shows that rows from elsewhere than `to_check` are random and no more, so `low` allows for
+    corrections among them. `low_if_random` is then the lower end without that allowance, and otherwise None.
     """
 
     estimate: float
@@ -29,10 +32,17 @@ class WrongShare:
     high: float
     checked: int = 0
     sampled: int = 0
+    low_if_random: float | None = None
 
     def __str__(self) -> str:
         if self.low == self.high:
             return f"{self.estimate:.1%} of the labels are wrong: all of them were checked"
+        if self.low_if_random is not None:
+            return (
+                f"{self.low:.0%} to {self.high:.0%} of the labels are wrong (95% interval), by "
+                f"{self.sampled:,} checked rows that look random. If they are, and no corrections were added "
+                f"to them, it is {self.estimate:.0%} ({self.low_if_random:.0%} to {self.high:.0%})"
+            )
         if self.sampled:
             return (
                 f"{self.estimate:.0%} of the labels are wrong (95% interval {self.low:.0%} to "
@@ -80,11 +90,34 @@ def from_sample(sample: Sample, predicted: Calibration, is_checked: Tensor, is_w
     high = _wilson(min(share + float(skipped[0] @ (1 - skipped[1])), 1), per_unit, 1)
 
     unknown, known = ~inside & ~is_checked, int((~inside & is_wrong).sum())
-    estimate, low, high = (
-        (x * int(inside.sum()) + known + float(more)) / count
-        for x, more in ((share, score[unknown].sum()), (low, 0), (high, unknown.sum()))
+
+    def of_all(inside_share: float, more: Tensor | int = 0) -> float:
+        return (inside_share * int(inside.sum()) + known + float(more)) / count
+
+    ends = of_all(low), of_all(high, unknown.sum())
+    found = _within_the_known(of_all(share, score[unknown].sum()), *ends, is_checked, is_wrong, len(rows))
+    if sample.offered:
+        return found
+    least = of_all(_least_by_scores(predicted.left_out, is_wrong[rows], score[inside]))
+    return replace(
+        found, low=min(found.low, max(least, int(is_wrong.sum()) / count)), low_if_random=found.low
     )
-    return _within_the_known(estimate, low, high, is_checked, is_wrong, len(rows))
+
+
+def _least_by_scores(checked: Tensor, is_wrong: Tensor, everyone: Tensor) -> float:
+    """A lower bound that does not use how many of the checked rows are wrong, so added corrections do not
+    raise it. The arguments are the checked rows' scores, which of those rows are wrong, and all rows' scores.
+
+    If a share p is wrong, the mean of all scores is p · mean(wrong) + (1 − p) · mean(right). The bound is the
+    least p for which the checked rows do not put that significantly below the actual mean (Fieller's method).
+    """
+    wrong, right = checked[is_wrong], checked[~is_wrong]
+    if min(len(wrong), len(right)) < 2:
+        return 0.0
+    p = torch.linspace(0, 1, 1001, dtype=checked.dtype)
+    variance = p**2 * wrong.var() / len(wrong) + (1 - p) ** 2 * right.var() / len(right)
+    plausible = right.mean().lerp(wrong.mean(), p) + ONE_SIDED_Z * variance.sqrt() >= everyone.mean()
+    return float(p[plausible.int().argmax()])
 
 
 def _wilson(share: float, per_unit: float, side: int) -> float:

@@ -158,7 +158,9 @@ def cross_validate(problem: Problem, penalty: float) -> Fit:
             for rows, logits in problem.rows.chunks(both)
         ]
     )
-    loss = criterion.eval()(held_out, problem.given, problem.checked).item()
+    # Not `criterion`: it may blur its transition, and then favours the most confident head.
+    judge = MaskingLoss(criterion.support, transition=criterion.transition(), learn=False, sync=False)
+    loss = judge.eval()(held_out, problem.given, problem.checked).item()
     return Fit(penalty, Head(both.weight[:, -classes:], both.bias[-classes:]), held_out, criterion, loss)
 
 

@@ -12,15 +12,16 @@ from torch import Tensor
 
 from masking_fast.io.checked import UNCHECKED
 from masking_fast.linear.heads import Fit, Head, Problem, Rows, train
-from masking_fast.ops.checked import Counts, trust
+from masking_fast.ops.checked import WEIGHT, Counts, trust
 
 LEAST_TRUST = 0.5
 COMPONENTS, COMPONENT_ROWS, POWER_STEPS = 64, 10_000, 3
 # The prior variances of the small model's weights on the components, the label and the logits, and its bias.
 VARIANCES = (1.0, 0.3, 0.3, 0.2)
-LEAST_FREEDOM = 0.001  # They are this much smaller where the noise depends on the class alone.
+LEAST_FREEDOM = 0.1  # They are this much smaller where the noise depends on the class alone.
 SCALE_PRECISION = 2.0
-ROUNDS, SHARPNESS, BALANCINGS, LABEL_POWER, PENALTY_FACTOR = 2, 4, 8, 0.25, 2
+CLUSTER_ROUNDS, CLUSTER_POWER, LEAST_RIDGE = 3, 0.5, 1e-5
+ROUNDS, SHARPNESS, BALANCINGS, LABEL_POWER, CONFIDENCE_POWER = 2, 2, 8, 0.25, 2
 TINY = 1e-30
 
 
@@ -32,17 +33,23 @@ def refit_to_checked(problem: Problem, fit: Fit) -> Head:
     known, classes = problem.checked != UNCHECKED, fit.held_out.shape[1]
     true = problem.checked[known]
     emission = fit.criterion.transition().to_dense().log().T[problem.given]  # ln P(label | class)
-    scores = _small_model(
-        problem, fit.held_out, emission, known, true, max(float(counts.systematic), LEAST_FREEDOM)
-    )
+    components, systematic = _components(problem.rows, problem.seed), float(counts.systematic)
+    first = scores = _small_model(problem, components, fit.held_out, emission, max(systematic, LEAST_FREEDOM))
     truth = F.one_hot(true, classes).float()
     shares = scores.softmax(1).index_put((known,), truth).mean(0)
-    for _ in range(ROUNDS):
+
+    def targets_of(scores: Tensor) -> Tensor:
         targets = (SHARPNESS * scores).softmax(1) + 1e-9
         for _ in range(BALANCINGS):  # Sharpening would starve the rare classes.
             targets = F.normalize(targets * shares / targets.mean(0), p=1)
-        targets[known] = truth
-        head = train(problem, classes, PENALTY_FACTOR * fit.penalty, partial(_cross_entropy, targets))
+        return targets.index_put((known,), truth)
+
+    for _ in range(CLUSTER_ROUNDS):  # Where the labels mislead, the clusters of the inputs say more.
+        scores = first + CLUSTER_POWER * systematic * _discriminants(components, targets_of(scores))
+    for _ in range(ROUNDS):
+        weight = scores.softmax(1).amax(1).pow(CONFIDENCE_POWER).masked_fill(known, WEIGHT[0])
+        targets = targets_of(scores) * weight[:, None]
+        head = train(problem, classes, fit.penalty, partial(_cross_entropy, targets))
         scores = torch.cat([logits for _, logits in problem.rows.chunks(head)]) + LABEL_POWER * emission
     return head
 
@@ -51,13 +58,26 @@ def _cross_entropy(targets: Tensor, logits: Tensor, rows: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets[rows])
 
 
+def _discriminants(components: Tensor, targets: Tensor) -> Tensor:
+    """Each row's logits by linear discriminant analysis, with the covariance shrunk towards a sphere."""
+    points = components / (components.square().mean(0) + TINY) ** 0.25  # to the scale of the features
+    shares = targets.mean(0)
+    means = points.T @ targets / targets.sum(0)
+    within = points.T @ points / len(points) - means * shares @ means.T
+    ridge = within.diag().mean() + LEAST_RIDGE
+    weight = torch.linalg.solve(within + ridge * torch.eye(len(within), dtype=within.dtype), means)
+    return points @ weight - (means * weight).sum(0) / 2 + shares.log()
+
+
 def _small_model(
-    problem: Problem, held_out: Tensor, emission: Tensor, known: Tensor, true: Tensor, freedom: float
+    problem: Problem, components: Tensor, held_out: Tensor, emission: Tensor, freedom: float
 ) -> Tensor:
     """Each row's logits. The prior's mean is Bayes' rule: the held-out logits plus the emission."""
+    assert problem.checked is not None
+    true = problem.checked[known := problem.checked != UNCHECKED]
     logits, classes = held_out - held_out.mean(1, keepdim=True), held_out.shape[1]
     label = F.one_hot(problem.given, classes).float()
-    parts = _components(problem.rows, problem.seed), label, logits, logits.new_ones(len(known), 1)
+    parts = components, label, logits, logits.new_ones(len(known), 1)
     scaled = (
         part * (freedom * variance / (part.square().sum(1).mean() + TINY)).sqrt()
         for part, variance in zip(parts, VARIANCES, strict=True)

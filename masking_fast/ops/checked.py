@@ -19,11 +19,11 @@ from masking_fast.sparse.grid import Grid, grid_of
 from masking_fast.sparse.layout import Layout
 
 # Each pair goes from noise that depends on the class alone to noise that the classifier can learn.
-WEIGHT, TEMPERATURE, PSEUDO_ROWS, FLIP_FACTOR = (4, 30), (1, 3), (30, 2), (1, 2)
+WEIGHT, TEMPERATURE, PSEUDO_ROWS, BLUR = (4, 8), (1, 2), (30, 2), (0, 0.7)
 # Each pair is a ramp: the values at which it leaves 0 and reaches 1.
 CONFIRMED, MISS_RATIO, OVER_CHANCE = (0.1, 0.3), (0.5, 0.9), (0.2, 0.7)
 ON_GIVEN_LABEL, OVER_DISAGREEMENT, OUTVOTED = (0.28, 0.43), (1.0, 1.3), (0.8, 1.2)
-OTHER_SHARES, LABELS_COVERED = (0.15, 0.25), (0.97, 0.995)
+OTHER_SHARES, ONE_LABELS_EXCESS, LABELS_COVERED = (0.15, 0.25), (0.07, 0.14), (0.97, 0.995)
 MOST_OVER_DISAGREEMENT, MOST_FROM_VOTES, FADE, MANY_CELLS = 2.5, 0.9, 2, 16
 
 # From class numbers for each row and a temperature, each row's cross-entropy of logits / temperature.
@@ -94,11 +94,14 @@ def take_in(flat: Tensor, new: Tensor, layout: Layout) -> None:
 
 
 def weights(flat: Tensor, layout: Layout) -> Tensor:
-    """An unchecked row's weight and a checked one's, whose mean over all rows is 1; and the temperature."""
+    """An unchecked row's weight and a checked one's, whose mean over all rows is 1; and the temperature.
+    Rows with no given label cannot show that the noise is systematic, so they are weighted as if it were."""
     counts = Counts.of(flat, layout)
-    weight, share = _between(WEIGHT, counts.systematic), counts.rows[1] / (counts.rows[0] + TINY)
+    emphasis = counts.systematic.maximum(counts.unlabelled.sum() / (counts.rows[1] + TINY)).clamp(max=1)
+    weight, share = _between(WEIGHT, emphasis), counts.rows[1] / (counts.rows[0] + TINY)
     unchecked = 1 / (1 + share * (weight - 1))
-    return torch.cat([unchecked, unchecked * weight, _between(TEMPERATURE, counts.systematic)])
+    temperature = _between(TEMPERATURE, emphasis * (1 - share))  # It only serves against unchecked rows.
+    return torch.cat([unchecked, unchecked * weight, temperature])
 
 
 def trust(counts: Counts) -> Tensor:
@@ -131,10 +134,26 @@ def anchor(state: rule.State, layout: Layout) -> None:
 
     # Doubtful rows are checked first, so the unchecked rows limit how common the flips are taken to be.
     stay = grid.fill_diagonal_(torch.zeros_like(votes), 1)
-    shown = stay.lerp(_rates(seen, stay, learned, grid), (MOST_OVER_DISAGREEMENT / excess).clamp(max=1))
+    shown = stay.lerp(_rates(seen + TINY * stay, grid), (MOST_OVER_DISAGREEMENT / excess).clamp(max=1))
     s = grid.shaped(state.columns.index_select(0, layout.cells().place))
-    s = s.lerp(_rates(votes, stay, shifted, grid), MOST_FROM_VOTES * shifted)
-    state.columns.copy_(rule.columns_of(s.lerp(shown, grid.of_row(pull)).clamp_(min=0), grid))
+    s = s.lerp(_rates(votes + TINY * stay, grid), MOST_FROM_VOTES * shifted).lerp(shown, grid.of_row(pull))
+    state.columns.copy_(rule.columns_of(s.lerp(*_blur(state, layout)).clamp_(min=0), grid))
+
+
+def without_blur(s: Tensor, state: rule.State, layout: Layout) -> Tensor:
+    """The estimate of the transition, from the `[nnz]` values that `anchor` gave the kernels."""
+    blind, blur = _blur(state, layout)
+    return ((s - blur * blind.flatten()) / (1 - blur)).clamp(min=0)
+
+
+def _blur(state: rule.State, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The transition of labels that say nothing about the class, and how far the kernels' moves towards it.
+    That weights a row's gradient by (1 − blur) · P(label | input) against blur · P(label), so a common label
+    counts for less, and so does one that the classifier doubts."""
+    grid = grid_of(layout)
+    votes = grid.shaped(rule.Sums.of(state.counts, layout).votes)
+    blind = _rates(grid.of_label(grid.column_sums(votes) + TINY).expand_as(votes), grid)
+    return blind, _between(BLUR, Counts.of(state.checked, layout).systematic)
 
 
 def _distinct_rows(cells: Tensor) -> Tensor:
@@ -147,14 +166,14 @@ def _distinct_rows(cells: Tensor) -> Tensor:
 def _class_shares_differ(counts: Counts, by_label: Tensor) -> Tensor:
     """Rows with no given label have one sign of systematic noise: other class shares than the labels."""
     unlabelled, labels = counts.unlabelled.sum(), by_label / (by_label.sum() + TINY)
-    distance = (counts.unlabelled / (unlabelled + TINY) - labels).abs().sum() / 2
+    excess = (labels - counts.unlabelled / (unlabelled + TINY)).clamp(min=0)
+    differ = ramp(excess.sum(), OTHER_SHARES).maximum(ramp(excess.max(), ONE_LABELS_EXCESS))
     covered = ramp((labels * (counts.unlabelled > 0)).sum(), LABELS_COVERED)
-    return (ramp(distance, OTHER_SHARES) * covered * unlabelled / (counts.rows[1] + TINY)).clamp(max=1)
+    return (differ * covered * unlabelled / (counts.rows[1] + TINY)).clamp(max=1)
 
 
-def _rates(counted: Tensor, stay: Tensor, systematic: Tensor, grid: Grid) -> Tensor:
-    """Each cell's share of its row. Flips that the classifier would learn are overstated, to resist them."""
-    counted = counted * _between(FLIP_FACTOR, systematic * (1 - stay)) + TINY * stay
+def _rates(counted: Tensor, grid: Grid) -> Tensor:
+    """Each cell's share of its row."""
     return counted / grid.of_row(grid.row_sums(counted))
 
 

@@ -119,6 +119,9 @@ class Estimator(nn.Module):
     def transition(self) -> Transition:
         """The transition as learned so far."""
         s = self.columns.cpu()[self._support.layout().cells().place]
+        if self._anchored:
+            state = rule.State._make(buffer.cpu() for buffer in _parts(self._buffers))
+            s = checked.without_blur(s, state, self._support.layout())
         return Transition(self._support, s, self.leak.item())
 
     def learned_mask(self) -> Mask:

@@ -59,8 +59,21 @@ def test_the_interval_holds_and_the_estimate_has_no_bias(way):
             rows = mf.audit_labels(outputs if way == "to_check" else OTHER[order], given).to_check(200)
         shares.append(mf.audit_labels(outputs, given, checked=only(rows, TRUE[order])).wrong_share)
     assert sum(map(holds, shares)) >= 26  # A true 95% interval falls short of this in 2% of such sets.
-    assert np.median([share.high - share.low for share in shares]) < 0.14
+    assert np.median([share.high - (share.low_if_random or share.low) for share in shares]) < 0.14
+    assert np.median([share.high - share.low for share in shares]) < 0.2
     assert np.median([share.estimate for share in shares]) == pytest.approx(SHARE, abs=0.02)
+
+
+def test_corrections_among_random_rows_do_not_lift_the_interval_off_the_truth():
+    weak = OUTPUTS.log() + 8 * torch.randn(COUNT, 5, generator=torch.Generator().manual_seed(2))
+    shares = []
+    for order in map(shuffled, range(15)):
+        rows = torch.cat([order[:200], order[WRONG[order]][-40:]])
+        shares.append(mf.audit_labels(weak, GIVEN, checked=only(rows)).wrong_share)
+    assert sum(map(holds, shares)) >= 13
+    misled = [share for share in shares if share.sampled and share.low_if_random > SHARE]
+    assert len(misled) >= 5  # Nothing in these rows shows how they were picked.
+    assert "no corrections were added" in str(misled[0])
 
 
 @pytest.mark.parametrize(
@@ -72,6 +85,7 @@ def test_the_interval_holds_and_the_estimate_has_no_bias(way):
         mf.audit_labels(OTHER, GIVEN).suspects[:400],
         WRONG.nonzero()[:200, 0],
         UNCHECKED.to_check(400)[WRONG[UNCHECKED.to_check(400)]],
+        (~WRONG).nonzero()[:200, 0],
         (GIVEN == 1).nonzero()[:200, 0],
         torch.arange(5),
     ],
@@ -82,6 +96,7 @@ def test_the_interval_holds_and_the_estimate_has_no_bias(way):
         "another's top",
         "corrections",
         "corrections of a list",
+        "confirmations",
         "one label",
         "few",
     ],
