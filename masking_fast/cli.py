@@ -136,7 +136,10 @@ def train(
     ] = Settings.compare,
     cross_validate: Annotated[
         bool | None,
-        _method("Audit the labels out of sample, which doubles the time.", default="for saved features"),
+        _method(
+            "Audit the labels out of sample, which doubles the time.",
+            default="for saved features, or if the run memorises its labels",
+        ),
     ] = None,
     init: Annotated[
         str | None, _model("Start from this finished run's weights and transition.", metavar="RUN")

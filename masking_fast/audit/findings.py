@@ -33,6 +33,7 @@ class Findings:
     Labels of several axes count as flattened. Padding has a score of 0, and -100 for both classes.
     `checked` is the true class where it is known, and -100 elsewhere. Such a row's score is 0 or 1.
     `sample` has the checked rows that were taken for a random sample, and `counts` the rate of every flip.
+    `disagreement` is the share of the labels that are not the model's likeliest class.
     """
 
     transition: Transition
@@ -44,6 +45,7 @@ class Findings:
     checked: Tensor
     sample: Tensor
     counts: Counts
+    disagreement: float
     _own_score: Tensor = field(repr=False)  # before any check, and without the padding
 
     @property
@@ -207,8 +209,19 @@ def examine(
         transition = counts.transition(mask, identity.classes or count)
     advice = Advice.of(counts, mask or identity, by_a_model=sample is None)
     suggested, score = checked.where(is_wrong, suggested), is_wrong.double().where(is_checked, score)
+    disagreement = float((outputs.probabilities[1] > outputs.probabilities[0]).double().mean())
     return Findings(
-        transition, advice, given, suggested, score, wrong_share, checked, rows, counts, own_score
+        transition,
+        advice,
+        given,
+        suggested,
+        score,
+        wrong_share,
+        checked,
+        rows,
+        counts,
+        disagreement,
+        own_score,
     )
 
 

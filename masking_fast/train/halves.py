@@ -15,20 +15,28 @@ from torch import nn
 from masking_fast.audit.shortlist import Shortlist
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.train.classifier import Classifier
-from masking_fast.train.experiment import Experiment
+from masking_fast.train.experiment import Experiment, Result
 from masking_fast.train.loader import Loader
 from masking_fast.train.models import LINEAR
 from masking_fast.train.self_audit import shortlist_of
 
 LEAST_SAMPLES = 20
+# A run has memorised its labels if it gets held-out ones wrong this many times as often, and enough to tell.
+MEMORISED_RATIO, LEAST_ERRORS = 4, 10
 
 
-def wanted(experiment: Experiment) -> bool:
-    """By default only for a linear head, as it doubles the time of a run."""
-    asked = experiment.settings.cross_validate
-    return len(experiment.split) >= LEAST_SAMPLES and (
-        experiment.recipe.model == LINEAR if asked is None else asked
-    )
+def wanted(experiment: Experiment, result: Result) -> bool:
+    """They double the time of a run. And until a network memorises its labels, it finds the wrong ones better
+    than networks that have half of its data."""
+    if (asked := experiment.settings.cross_validate) is None:
+        asked = experiment.recipe.model == LINEAR or _has_memorised(result)
+    return asked and len(experiment.split) >= LEAST_SAMPLES
+
+
+def _has_memorised(result: Result) -> bool:
+    error = 1 - result.metrics["test_accuracy"]
+    least = max(MEMORISED_RATIO * result.findings.disagreement, LEAST_ERRORS / result.metrics["test_size"])
+    return error >= least
 
 
 class Halves:

@@ -83,6 +83,8 @@ def train_in(
         ranks.on_main(lambda: results.save(result, out, _noisy_test(dataset, settings)))
     if audits:
         log(outputs.summary(result.findings, out))
+        if result.seen:
+            log("note: the audit is by a model that has trained on these labels; see --cross-validate")
     if experiment.kind.uses_mask:
         found, has_mask = result.findings, experiment.task.mask is not None
         for note in _mask_notes(found.advice, dataset.classes, has_mask, bool(found.wrong_share.sampled)):
@@ -134,8 +136,11 @@ def _audited_out_of_sample(result: Result, out: Path, experiment: Experiment, lo
     """With the findings of models that have not seen what they judge, where the run has or wants them."""
     proposal = Proposal(out, experiment)
     listed = proposal.scores(loader) if proposal.exists() else None
-    if listed is None and halves.wanted(experiment):
-        loader.progress.console.print("to audit the labels: two noisy runs, each on half of them")
+    if listed is None and halves.wanted(experiment, result):
+        loader.progress.console.print(
+            "to audit the labels out of sample: two noisy runs, each on half of them "
+            "(--no-cross-validate skips this)"
+        )
         listed = halves.Halves(experiment, result.split).train_and_score(loader)
     if listed is None:
         return result

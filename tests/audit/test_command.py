@@ -268,6 +268,16 @@ def test_a_model_that_memorises_still_gives_the_mask_and_the_suspects(tmp_path, 
     assert (run / "mask.csv").read_text() == "true,given\n0,2\n"
 
 
+@pytest.mark.parametrize("memorised", [False, True])
+def test_a_network_is_audited_out_of_sample_once_it_has_memorised(tmp_path, memorised):
+    data = write_class_folders(tmp_path / "data", train=21, test=45, blur=1e4 if memorised else 10)
+    options = "--model", "tiny-cnn", "--method", "noisy", "--no-flip", "--batch-size", 21, "--epochs", 25
+    output = " ".join(succeed("train", data, "--out", tmp_path / "run", *options).split())
+    assert ("out of sample" in output) == memorised
+    for text in (output, (tmp_path / "run" / "report.html").read_text(encoding="utf-8")):
+        assert ("has trained on these labels" in text) != memorised
+
+
 def test_a_folder_of_another_run_is_refused_before_a_mask_is_learned(tmp_path):
     arguments = "train", write_class_folders(tmp_path / "data"), "--out", tmp_path / "run", "--epochs", 1
     succeed(*arguments, "--mask", "full")
