@@ -130,7 +130,9 @@ def _checked_numbers(checked: Any, y: np.ndarray, classes: np.ndarray) -> Tensor
     labels = checked.tolist() if hasattr(checked, "tolist") else list(checked)
     number_of = {UNCHECKED: UNCHECKED} | {label: number for number, label in enumerate(classes.tolist())}
     if strays := [label for label in labels if label not in number_of and not is_blank(label)]:
-        raise ValueError(f"checked has the label {strays[0]!r}, which no row of y has")
+        raise ValueError(
+            f"checked has the label {strays[0]!r}, which no row of y has; an unchecked row takes None or NaN"
+        )
     true = torch.tensor([number_of.get(label, UNCHECKED) for label in labels], device="cpu")
     return true if (true != UNCHECKED).any() else None
 

@@ -3,6 +3,7 @@
 The constants were chosen on the draws from 100 up, and the tables use those from 0.
 """
 
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +13,17 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 import typer
+from rich.progress import Progress
 from sklearn.linear_model import LogisticRegression
 
 import masking_fast as mf
 from benchmarks.noise import data, training
 from benchmarks.table import print_head, print_row
 from masking_fast.data.noise import corrupt
+from masking_fast.train.experiment import Experiment
+from masking_fast.train.loader import Loader
+from masking_fast.train.run import load_data
+from masking_fast.train.settings import Settings
 
 SETS = ["hausa", "trec", "noisyag", "cifar100n_25", "worst"]
 LEARNER, UNCHECKED = training.LEARNERS["features"], -100
@@ -47,6 +53,27 @@ def with_loss(drawn, rows, seed, teacher=False):
     return training.recalls(LEARNER.train(model, both, step, seed), drawn)
 
 
+def with_trainer(drawn, rows, seed):
+    """`masking-fast train` with its defaults. Rows that have no given label make up a `clean_train` split."""
+    labelled = drawn.given != UNCHECKED
+    splits = {
+        "train": (drawn.inputs[labelled], drawn.given[labelled]),
+        "test": (drawn.test_inputs, drawn.test_true),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        settings, table = Settings(data=folder, seed=seed), Path(folder, "checked.csv")
+        if not labelled.all():
+            splits["clean_train"] = drawn.inputs[rows], drawn.true[rows]
+        elif len(rows):
+            table.write_text("sample,true\n" + "".join(f"train/{row},{drawn.true[row]}\n" for row in rows))
+            settings = replace(settings, checked=str(table))
+        for name, (inputs, labels) in splits.items():
+            np.save(Path(folder, name), inputs)
+            np.save(Path(folder, f"{name}_labels"), labels)
+        result = Experiment(load_data(settings), settings).run(Loader(Progress(disable=True), 0))
+    return 100 * result.metrics["test_accuracy"]
+
+
 def logistic_regression():
     return LogisticRegression(C=1 / (2 * LEARNER.penalty), max_iter=200)
 
@@ -64,6 +91,7 @@ def score(model, drawn, rows, labels, **options):
 
 def accuracies(drawn, rows, seed):
     everyone, checked = slice(None), only(rows, drawn)
+    apart = replace(drawn, given=drawn.given.index_fill(0, rows, UNCHECKED))
     return {
         "checked alone": score(logistic_regression(), drawn, rows, drawn.true),
         "cleanlab": score(clean_learning(seed), drawn, everyone, checked.where(checked >= 0, drawn.given)),
@@ -72,6 +100,10 @@ def accuracies(drawn, rows, seed):
         "`MaskingClassifier`": score(
             mf.MaskingClassifier(random_state=seed), drawn, everyone, drawn.given, checked=checked
         ),
+        "`train`": with_trainer(drawn, rows, seed),
+        "`MaskingLoss`, apart": with_loss(apart, rows, seed)[0],
+        "`MaskingPlus`, apart": with_loss(apart, rows, seed, teacher=True)[0],
+        "`train`, apart": with_trainer(apart, rows, seed),
     }
 
 
@@ -86,11 +118,13 @@ def real(tables: Path, features: Path, draws: int = 3):
             for labelled in (drawn, training.with_true_labels(drawn))
         )
         alone = np.mean([with_loss(drawn, torch.arange(0), seed)[0] for seed in range(draws)])
+        trained_alone = np.mean([with_trainer(drawn, torch.arange(0), seed) for seed in range(draws)])
         for each in (10, 30):
             runs = (accuracies(drawn, at_random(drawn, each * drawn.classes, n), n) for n in range(draws))
             found = {
                 "cross-entropy": noisy,
                 "none checked": alone,
+                "`train`, none checked": trained_alone,
                 **pd.DataFrame(runs).mean(),
                 "clean": clean,
             }

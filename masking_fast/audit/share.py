@@ -41,7 +41,9 @@ class WrongShare:
             return (
                 f"{self.low:.0%} to {self.high:.0%} of the labels are wrong (95% interval), by "
                 f"{self.sampled:,} checked rows that look random. If they are, and no corrections were added "
-                f"to them, it is {self.estimate:.0%} ({self.low_if_random:.0%} to {self.high:.0%})"
+                f"to them, it is about {self.estimate:.0%}"
+                + f", and at least {self.low_if_random:.0%}"
+                * (self.low_if_random >= self.low + 0.01)
             )
         if self.sampled:
             return (
@@ -51,7 +53,7 @@ class WrongShare:
         return (
             f"the outputs cast doubt on {self.estimate:.0%} of the labels. Many more may be wrong, as a "
             "model cannot see the errors that it has learned"
-            + f". The {self.checked:,} checked rows cannot be taken for a random sample"
+            + ". The checked rows cannot be taken for a random sample"
             * bool(self.checked)
         )
 

@@ -13,7 +13,7 @@ from masking_fast._base.errors import InputError
 from masking_fast.data.arrays import as_array
 
 LENGTH = 10
-_CHUNK = 2**20  # numbers, which stay in cache
+_CHUNK = 2**21  # numbers, which stay in cache
 _SUM_TOLERANCE = 0.02
 _WHOLES = (100, 255, 1000, 65535)  # Probabilities come on these scales too.
 _ROUNDING = 1e-6  # how far below 0 it can leave a probability, as in 1 - p - q

@@ -190,7 +190,7 @@ def _mask_notes(advice: Advice, classes: list[str], has_mask: bool, checked: boo
     if not checked and len(outvoted := true[advice.low > advice.high[true == given][true]].unique()):
         yield (
             f"{len(outvoted):,} class(es), such as {classes[outvoted[0]]}, seem to get another's label more "
-            "often than their own. They may have exchanged names: check the mask"
+            "often than their own. They may have exchanged names: check the mask, or check some labels"
         )
 
 
