@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from kit.compare import assert_same_bits
-from kit.ranks import end_rank
+from kit.ranks import end_rank, run_ranks
 from kit.training import learned, noisy_batch, step, true_transition
 from torch.nn.parallel import DistributedDataParallel
 
@@ -94,7 +94,7 @@ def run_rank(rank, folder):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, args=(folder,), nprocs=2)
+    run_ranks(run_rank, 2, folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 

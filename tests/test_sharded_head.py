@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from kit import masks
 from kit.compare import assert_same_bits
 from kit.errors import raises_naming
-from kit.ranks import end_rank
+from kit.ranks import end_rank, run_ranks
 from kit.training import learned
 
 import masking_fast as mf
@@ -142,7 +142,7 @@ def run_rank(rank, world, folder):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
     for world in (3, 2):
-        torch.multiprocessing.spawn(run_rank, args=(world, folder), nprocs=world)
+        run_ranks(run_rank, world, world, folder)
     return folder
 
 
