@@ -34,7 +34,7 @@ def read_classes(file: Path) -> list[str]:
         return (
             len(cells) > 1
             and bool(keys & HEADER_WORDS)
-            and bool(keys & {"", *NUMBER_COLUMNS})
+            and bool(keys & NUMBER_COLUMNS or not column_key(cells[0]))
             and not cells[0].isdecimal()
         )
 
@@ -93,6 +93,7 @@ def listed_classes(*lists: Rows) -> list[str]:
             raise first.error(first.labels.index(names[0]), problem)
         else:  # A rare spelling is a slip.
             common = [name for name in names if 4 * counts[0][name] > max(map(counts[0].__getitem__, names))]
+        common = [*{unicodedata.normalize("NFC", name): name for name in common}.values()]
         if len(common) > 1 and (not key.isdecimal() or any(map(_THOUSANDS.fullmatch, common))):
             raise InputError(
                 f"{first.file} has {common[0]!r} and {common[1]!r}, which may be one class or two: "

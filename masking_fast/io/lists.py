@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from masking_fast._base.errors import InputError
-from masking_fast.io.tables import SEPARATORS, Table, column_key, from_text, trimmed
+from masking_fast.io.tables import SEPARATORS, Table, column_key, from_text, is_index, trimmed
 from masking_fast.io.text import line_error, read_lines
 
 # HEIC is listed though Pillow cannot read it, so that such photos are reported, not left out.
@@ -145,7 +145,9 @@ def _named(table: Table, columns: Columns, rows: Rows, any_sample: bool) -> Iter
     split, width = table.column({*SPLIT_COLUMNS} - {table.names[label]}), len(table.header)
     text = next((table.names.index(n) for n in TEXT_COLUMNS if any_sample and n in table.names), None)
     used = sample, label, split, text  # An audit's report shows the texts.
-    if ignored := [name for place, name in enumerate(table.header) if name and place not in used]:
+    if ignored := [
+        name for place, name in enumerate(table.header) if table.names[place] and place not in used
+    ]:
         rows.notes.append(
             f"the labels in {table.file} are its column {table.header[label]!r}; "
             f"not read: {', '.join(map(repr, ignored))}"
@@ -227,9 +229,14 @@ def _plain(table: Table, rows: Rows, classes: Collection[str] | None) -> Iterato
         if width > 1 and line == start - 1:
             raise _unrecognised(table, line, above)
         rows.notes.append(f"took what {table.file} has above line {start} for a title")
+    indexed = table.separator != " " and is_index(
+        [cells[0] if len(cells) > 2 and _is_image(cells[1]) else "" for _, cells in table.top[first:]]
+    )
     for line, cells in table.rows(verbatim=True):
         if line < start:
             continue
+        if indexed:
+            cells = cells[1:] or cells
         if len(cells) == 2 and cells[0].endswith(_EITHER_CASE) and '"' not in cells[1]:
             yield line, cells[0].strip(), cells[1].strip().strip(SEPARATORS)
         else:

@@ -177,7 +177,7 @@ def _matrix(table: Table, classes: list[str] | None) -> Contents:
     if not sorted(down.tolist()) == sorted(across.tolist()) == sorted({*across.tolist()}):
         raise table.error("the classes along the top are not those down the side, once each")
     first_line = {cell: line for line, cells in reversed(rows) for cell in cells[1:]}
-    on = {cell: _is_on(file, line, cell) for cell, line in first_line.items()}
+    on = {cell: cell != "NA" and _is_on(file, line, cell) for cell, line in first_line.items()}
     row, column = torch.tensor([[on[cell] for cell in cells[1:]] for _, cells in rows]).nonzero().T
     found = torch.stack([down[row], across[column]], 1)
     return Contents(classes, found.flip(1) if _is_transposed(table, table.header[side]) else found)

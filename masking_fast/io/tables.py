@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from masking_fast._base.errors import InputError
@@ -24,6 +25,7 @@ class Table:
 
     The header is the first row that `is_header(cells, rows_below)` accepts under any separator, spaces being
     tried last. With none, the separator is the one under which `is_data(cells)` accepts the most rows.
+    Where `separators` lacks the space, a header of two words may still use it, as R's `write.table` does.
     """
 
     def __init__(
@@ -39,20 +41,22 @@ class Table:
         self.line = 0
         if all(self._says_nothing(line) for _, line in read_lines(file)):
             raise InputError(f"{file} is empty")
-        tops = {separator: self._top(separator) for separator in separators}
+        tops = {separator: self._top(separator) for separator in dict.fromkeys(separators + " ")}
+        quoted = {number for number, line in islice(read_lines(file), TOP_ROWS) if line.startswith('"')}
         headers = [
             (separator == " " and not row_names, line, -len(cells) - row_names, separator, row_names)
             for separator, top in tops.items()
             for place, (line, cells) in enumerate(top)
+            if separator in separators or len(trimmed(cells)) == 2
             for below in [[cells for _, cells in top[place + 1 :]]]
             if _fits(cells, below, separator) and is_header(trimmed(cells), below)
-            for row_names in [_has_row_names(trimmed(cells), below)]
+            for row_names in [_has_row_names(trimmed(cells), below, line in quoted)]
         ]
         if headers:
             _, self.line, _, self.separator, row_names = min(headers)
             self.header = [""] * row_names + trimmed(dict(tops[self.separator])[self.line])
         else:
-            fit = {s: [(is_data(cells), len(cells) > 1) for _, cells in top] for s, top in tops.items()}
+            fit = {s: [(is_data(cells), len(cells) > 1) for _, cells in tops[s]] for s in separators}
             self.separator = max(fit, key=lambda s: [sum(counts) for counts in zip(*fit[s], strict=True)])
         self.title = [row for row in tops[self.separator] if row[0] < self.line]
         self.top = [row for row in tops[self.separator] if row[0] > self.line]
@@ -148,8 +152,8 @@ class Table:
 
 
 def column_key(name: str) -> str:
-    """A column's name in lower case, with letters and digits only."""
-    return re.sub(r"[\W_]", "", name).casefold()
+    """A column's name in lower case, with letters and digits only. One that pandas made up is blank."""
+    return re.sub(r"^Unnamed: \d.*|[\W_]", "", name).casefold()
 
 
 def trimmed(cells: list[str]) -> list[str]:
@@ -157,11 +161,19 @@ def trimmed(cells: list[str]) -> list[str]:
     return cells[: max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)]
 
 
-def _has_row_names(header: list[str], below: list[list[str]]) -> bool:
-    """R's `write.table` numbers the rows in a first column, and leaves that out of the header."""
+def is_index(cells: list[str]) -> bool:
+    """Whether they count from 0, as pandas numbers rows, or from 1, as R does."""
+    return any(cells == [str(start + row) for row in range(len(cells))] for start in (0, 1))
+
+
+def _has_row_names(header: list[str], below: list[list[str]], quoted: bool) -> bool:
+    """R's `write.table` numbers the rows in a first column, and leaves that out of the header.
+
+    A subset keeps its old numbers. Those pass only under a header in quotes, which R writes by default.
+    """
     firsts = [cells[0] for cells in below if len(cells) == len(header) + 1]
-    counts = any(firsts == [str(start + row) for row in range(len(below))] for start in (0, 1))
-    return counts and any(cells[-1] for cells in below)
+    numbered = is_index(firsts) or (quoted and all(map(str.isdecimal, firsts)))
+    return numbered and len({*firsts}) == len(below) and any(cells[-1] for cells in below)
 
 
 def _fits(cells: list[str], below: list[list[str]], separator: str) -> bool:

@@ -26,6 +26,9 @@ FORMS = {
     "title": "image label list\n\nimg/a,1.jpg cat\n# checked\nimg/b 2.JPG big dog\n\nimg/ç.png cat\n",
     "pandas": ',file_name,labels\n0,"img/a,1.jpg",cat\n1,img/b 2.JPG,big dog\n2,img/ç.png,cat\n',
     "R": '"path" "label"\n"1" "img/a,1.jpg" "cat"\n"2" "img/b 2.JPG" "big dog"\n"3" "img/ç.png" "cat"\n',
+    "R, a subset": '"path"\t"label"\n"7"\t"img/a,1.jpg"\t"cat"\n"2"\t"img/b 2.JPG"\t"big dog"\n'
+    '"40"\t"img/ç.png"\t"cat"\n',
+    "pandas with no header": '0,"img/a,1.jpg",cat\n1,img/b 2.JPG,big dog\n2,img/ç.png,cat\n',
     "two lines": 'path,note,label\n"img/a,1.jpg","so\n# so",cat\nimg/b 2.JPG,,big dog\nimg/ç.png,,cat',
     "other paths": "img\\a,1.jpg cat\n./img/b 2.JPG big dog\nROOT/img/../img/ç.png cat\n",
     "repeats": "img/a,1.jpg cat\nimg/b 2.JPG big dog\nimg/a,1.jpg Cat\nimg/ç.png cat",
@@ -101,7 +104,13 @@ def test_a_class_with_no_sample_is_named(root):
 
 @pytest.mark.parametrize(
     "text",
-    ["cat\ndog, big\n", 'cat,\n"dog, big",\n', ',0\n0,cat\n1,"dog, big"\n', "id;name\n1;dog, big\n0;cat\n"],
+    [
+        "cat\ndog, big\n",
+        'cat,\n"dog, big",\n',
+        ',0\n0,cat\n1,"dog, big"\n',
+        "id;name\n1;dog, big\n0;cat\n",
+        '"id" "name"\n"1" 0 "cat"\n"2" 1 "dog, big"\n',
+    ],
 )
 def test_classes_as_people_save_them(tmp_path, text):
     (file := tmp_path / "classes.txt").write_text(text)

@@ -37,6 +37,11 @@ SAVED = {
         'NA 007 "Cat, big" dog\nNA 1 1 0 0\n007 0 1 0 0\n"Cat, big" 0 0 1 1\ndog 0 0 1 1\n',
         FLIPS,
     ),
+    "pandas, saved twice": (',Unnamed: 0,class,group\n0,0,dog,pets\n1,1,"Cat, big",pets\n', GROUPS),
+    "matrix with R's blanks": (
+        ";NA;007;Cat, big;dog\nNA;1;1;NA;NA\n007;NA;1;NA;NA\nCat, big;NA;NA;1;1\ndog;NA;NA;1;1\n",
+        FLIPS,
+    ),
     "pandas": (',true,given\n0,NA,007\n1,"Cat, big",dog\n2,dog,"Cat, big"\n', FLIPS),
     "R": ('"true" "given"\n"1" "NA" "007"\n"2" "Cat, big" "dog"\n"3" "dog" "Cat, big"\n', FLIPS),
     "R's groups": (
