@@ -62,20 +62,27 @@ class Split:
         images = ours.followed_by(theirs) if isinstance(ours, Features) else [*ours, *theirs]  # type: ignore[arg-type]
         return Split([*self.names, *other.names], images, torch.cat([self.labels, other.labels]))
 
+    def among(self, earlier: Collection[str]) -> set[str]:
+        """The samples that have one of these names, or had one before they moved to another folder."""
+        gone = {name.rpartition("/")[2] for name in {*earlier}.difference(self.names)} if earlier else ()
+        return {name for name in self.names if name in earlier or (gone and name.rpartition("/")[2] in gone)}
+
     def parted(self, trained: Collection[str] = ()) -> tuple["Split", "Split"]:
         """The samples to train on, and a share of each class to hold out.
 
         A hash of each file's own name decides, so a new class or a moved file changes little else. Samples
-        that an earlier run has `trained` on are held out last.
+        that an earlier run has `trained` on are held out only if their class has too few others.
         """
         least, most = HELD_OUT_SHARES
         share, labels = min(max(ENOUGH_HELD_OUT / len(self), least), most), self.labels.numpy()
         own_names = (name.rpartition("/")[2].encode(errors="replace") for name in self.names)
         hashes = [int.from_bytes(hashlib.sha256(name).digest()[:7], "big") for name in own_names]
-        order = np.lexsort(np.array([hashes, [name in trained for name in self.names], labels]))
-        sizes = np.bincount(labels)
+        seen = np.array([name in trained for name in self.names])
+        order = np.lexsort(np.array([hashes, seen, labels]))
+        sizes, unseen = np.bincount(labels), np.bincount(labels, ~seen)
+        wanted = np.maximum((share * sizes).round(), sizes > 2)
         place = np.arange(len(self)) - (sizes.cumsum() - sizes)[labels[order]]
-        held = place < np.maximum((share * sizes).round(), sizes > 2)[labels[order]]
+        held = place < np.where(2 * unseen >= wanted, np.minimum(wanted, unseen), wanted)[labels[order]]
         if not held.any():
             raise InputError(f"{self.list_file} has too few samples of each class to hold any out")
         return self.select(np.sort(order[~held]).tolist()), self.select(np.sort(order[held]).tolist())

@@ -17,7 +17,7 @@ from masking_fast.data.features import read_features
 from masking_fast.data.paths import is_absolute, locate
 from masking_fast.data.walk import entries, folder_classes, holds_images, read_class_folders, subfolders
 from masking_fast.io.classes import listed_classes, loose_key, number_labels, read_classes, unused_classes
-from masking_fast.io.lists import Columns, Rows, read_list
+from masking_fast.io.lists import IMAGE_SUFFIXES, Columns, Rows, read_list
 
 # The names of each split's folder or list, in order of preference. Letter case is ignored.
 SPLIT_NAMES = {
@@ -43,6 +43,11 @@ def read_folder(
         raise InputError(f"{root} does not exist")
     columns, notes, skipped = columns or Columns(), list[str](), list[str]()
     if lone_table := root.is_file():
+        if root.suffix.lower() in (*SUFFIXES, *IMAGE_SUFFIXES):
+            raise InputError(
+                f"{root} is not a table: name a folder of class folders, or one with train.npy and "
+                "train_labels.npy or train.safetensors"
+            )
         table, root = read_list(root, columns), root.parent
         top, files, released, parts = root, _contents(root), {}, {"train": (table, table)}
     else:
@@ -85,11 +90,17 @@ def _dataset(
     """With no test split, a part of the training split becomes one."""
     if parted := "test" not in splits:
         whole = splits["train"]
-        splits["train"], splits["test"] = whole.parted(trained)
+        seen = whole.among(trained)
+        splits["train"], splits["test"] = whole.parted(seen)
         notes.append(
             f"there is no test split, so {len(splits['test']):,} of the {len(whole):,} samples are held "
             "out, by class and the same at every run"
         )
+        if again := len(seen.intersection(splits["test"].names)):
+            notes.append(
+                f"the run of --init has trained on {again:,} of them, which flatters the accuracy: "
+                "add a test split"
+            )
         if len(rare := ((sizes := whole.labels.bincount()) * (sizes < 3)).nonzero()):
             notes.append(
                 f"{len(rare):,} class(es) have too few samples to test, such as {classes[rare[0]]!r}"

@@ -86,6 +86,11 @@ def _relabel(dataset: Dataset, table: Rows, root: Path) -> Dataset:
         notes.append(f"ignored {ignored:,} label(s) of validation or test images in {table.file}")
     rows = sorted(chosen)
     train = train.select(rows).relabelled(torch.tensor([chosen[row] for row in rows]))
+    if lost := sorted({*dataset.train.labels.tolist()} - {*train.labels.tolist()}):
+        notes.append(
+            f"{table.file} leaves {len(lost):,} class(es) with no training image, "
+            f"such as {dataset.classes[lost[0]]!r}"
+        )
     return replace(dataset, train=train, test=test, notes=notes)
 
 

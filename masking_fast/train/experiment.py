@@ -74,7 +74,7 @@ class Experiment:
             self.task = replace(self.task, checked=checked_labels(dataset, self.task.given, settings))
         elif settings.checked is not None:
             raise InputError(f"{settings.method} takes no --checked: use masking or masking-plus")
-        self.start = None if settings.init is None else WarmStart(Path(settings.init))
+        self.start = None if settings.init is None else WarmStart(Path(settings.init), dataset.classes)
         if self.start is not None:
             settings = self.start.fill(settings, dataset)
             self.task = replace(self.task, start=self.start.transition(self.task.mask or dataset.classes))

@@ -35,7 +35,9 @@ def run_prediction(
     run: Path, paths: list[Path], out: Path | None, top_k: int, batch_size: int | None, workers: int | None
 ) -> None:
     """The table goes to `out` or standard output, and all else to standard error."""
-    if out is not None and out.is_file():
+    if out is not None and out.exists():
+        if not out.is_file():
+            raise InputError(f"{out} is not a file: name one with --out, or leave that out to print")
         with out.open("rb") as earlier:
             if earlier.read(len(HEADER)) not in (b"", HEADER.encode()):
                 raise InputError(f"{out} holds something other than predictions: choose another --out")

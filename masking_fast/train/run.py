@@ -219,7 +219,7 @@ def _summary(experiment: Experiment) -> list[str]:
     if experiment.start is not None:
         lines.append(experiment.start.summary(dataset.classes))
     if experiment.method.uses_mask and (mask := experiment.task.mask) is not None:
-        lines.append(f"the mask allows {mask.nnz - mask.num_classes:,} flips")
+        lines.append(f"the mask allows {mask.nnz - mask.num_classes:,} flip(s)")
     causes = [settings.labels, settings.noise and f"{settings.noise} noise"]
     if cause := " and ".join(filter(None, causes)):
         lines.append(f"{cause} changed {experiment.labels_changed():.1%} of the labels trained on")

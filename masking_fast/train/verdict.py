@@ -9,6 +9,7 @@ from torch import Tensor
 
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.io.atomic import write_whole
+from masking_fast.io.checked import UNCHECKED, read_checked
 from masking_fast.train import ranks
 from masking_fast.train.classifier import Classifier
 from masking_fast.train.folder import COMPARISON
@@ -35,6 +36,12 @@ def paired_interval(first: Tensor, second: Tensor) -> tuple[float, float]:
 def compare(run: Path, baseline: Path, dataset: Dataset, settings: Settings, loader: Loader) -> list[str]:
     """Write the comparison into `run`, and return it in words. `settings` hold the runs' recipe."""
     split = _judge(dataset, settings)
+    noisy = dataset.parted and split is dataset.test and settings.noise is None
+    source = (
+        f" of {split.list_file}" if split.list_file and not (dataset.parted and split is dataset.test) else ""
+    )
+    if noisy and settings.checked and (checked := _checked_part(dataset, Path(settings.checked))):
+        split, noisy, source = checked, False, f" that are checked in {settings.checked}"
     images = loader.pipeline(split, settings.image_size or 0)
 
     def right(folder: Path) -> Tensor:
@@ -45,11 +52,11 @@ def compare(run: Path, baseline: Path, dataset: Dataset, settings: Settings, loa
 
     ours, theirs = ranks.on_main(lambda: (right(run), right(baseline)))
     accuracy, other = (int(each.sum()) / len(split) for each in (ours, theirs))
-    (low, high), noisy = paired_interval(ours, theirs), dataset.parted and split is dataset.test
+    low, high = paired_interval(ours, theirs)
     figures = {
         "format_version": FORMAT_VERSION,
         "samples": len(split),
-        "labels_as_noisy_as_training": noisy and settings.noise is None,
+        "labels_as_noisy_as_training": noisy,
         "accuracy": accuracy,
         "cross_entropy_accuracy": other,
         "difference": accuracy - other,
@@ -58,7 +65,6 @@ def compare(run: Path, baseline: Path, dataset: Dataset, settings: Settings, loa
     }
     ranks.on_main(lambda: write_whole(run / COMPARISON, (json.dumps(figures, indent=2) + "\n").encode()))
     better = f"{settings.method if low > 0 else 'cross-entropy'} is the better"
-    source = "" if noisy or not split.list_file else f" of {split.list_file}"
     lines = [
         f"on {len(split):,} held-out samples{source}: "
         f"{settings.method} {accuracy:.1%}, cross-entropy {other:.1%}",
@@ -66,12 +72,20 @@ def compare(run: Path, baseline: Path, dataset: Dataset, settings: Settings, loa
         f"95% interval {100 * low:+.1f} to {100 * high:+.1f}: "
         + ("it holds zero, so these samples show no difference" if low <= 0 <= high else better),
     ]
-    if figures["labels_as_noisy_as_training"]:
+    if noisy:
         lines.append(
             "note: those labels are as noisy as the rest, so a model loses for each one that it corrects. "
-            "For a fair verdict, add a test split whose labels are checked"
+            "For a fair verdict, add a test split of checked labels, or list held-out samples in --checked"
         )
     return lines
+
+
+def _checked_part(dataset: Dataset, file: Path) -> Split | None:
+    """The held-out samples that the file has checked, with their true classes. No model has seen those."""
+    test = dataset.test
+    true = read_checked(file, [*test.names, *dataset.names() - {*test.names}], dataset.classes)[: len(test)]
+    rows = (true != UNCHECKED).nonzero()[:, 0].tolist()
+    return test.relabelled(true).select(rows) if rows else None
 
 
 def _judge(dataset: Dataset, settings: Settings) -> Split:

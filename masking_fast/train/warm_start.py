@@ -1,6 +1,7 @@
 """`--init`: a finished run as the start of a new one. Classes are matched by name."""
 
 import hashlib
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from masking_fast._base.errors import InputError
 from masking_fast.audit.outputs import TRANSITION
 from masking_fast.data.dataset import Dataset
 from masking_fast.data.features import Features
-from masking_fast.io.classes import number_labels
+from masking_fast.io.classes import loose_key, number_labels
 from masking_fast.io.lists import Rows, read_list
 from masking_fast.io.tables import Table
 from masking_fast.mask import Mask
@@ -28,9 +29,18 @@ def samples_trained_on(run: Path) -> set[str]:
     return set(read_list(run / LABELS).paths) if (run / LABELS).exists() else set()
 
 
+def _spelt_as(earlier: list[str], classes: list[str]) -> list[str]:
+    """`Cat` for `cat` and `3.0` for `3`, where neither list has a second name that could be meant."""
+    keys = [*map(loose_key, earlier)]
+    new, counts = {loose_key(name): name for name in classes}, Counter([*keys, *map(loose_key, classes)])
+    alike = {key for key in new.keys() & keys if counts[key] == 2}
+    return [new[key] if key in alike else name for key, name in zip(keys, earlier, strict=True)]
+
+
 class WarmStart:
-    def __init__(self, run: Path) -> None:
-        self.run, (self.model, self.card) = run, load_run(run)
+    def __init__(self, run: Path, classes: list[str]) -> None:
+        self.run, (self.model, card) = run, load_run(run)
+        self.card = replace(card, classes=_spelt_as(card.classes, classes))
         self.metrics = parse_json((run / METRICS).read_bytes(), run / METRICS)
         self.digest = hashlib.sha256((run / MODEL).read_bytes()).hexdigest()
 

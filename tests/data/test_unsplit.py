@@ -19,7 +19,7 @@ def photos(tmp_path):
 
 
 def write_table(file, rows, header="path,label"):
-    file.write_text("\n".join([header, *map(",".join, rows)]))
+    file.write_text("\n".join([header, *map(",".join, rows)]), encoding="utf-8")
     return str(file)
 
 
@@ -46,11 +46,31 @@ def test_a_new_class_changes_no_other_and_what_was_trained_on_is_held_out_last(p
     assert trained.isdisjoint(read_dataset(str(photos), trained=trained).test.names)
 
 
+def test_a_trained_image_that_moves_to_another_class_is_not_held_out(photos):
+    before = read_dataset(str(photos))
+    for name in before.train.names[:8]:
+        (photos / name).rename(photos / name.replace("cat/", "dog/"))
+    after = read_dataset(str(photos), trained={*before.train.names})
+    assert {*after.test.names} <= {*before.test.names}
+    assert after.test.labels.bincount().tolist() == [2, 2, 1]
+
+
+def test_a_held_out_part_that_was_trained_on_is_named(photos):
+    notes = read_dataset(str(photos), trained={path for path, _ in LABELLED}).notes
+    assert "has trained on 7 of them" in notes[1]
+
+
+def test_an_accent_stored_in_two_ways_is_one_class(photos):
+    rows = [(path, ["caf\u00e9", "cafe\u0301", "tea"][row % 3]) for row, (path, _) in enumerate(LABELLED)]
+    assert read_dataset(write_table(photos / "all.csv", rows)).classes == ["caf\u00e9", "tea"]
+
+
 def test_corrected_labels_keep_the_held_out_part_and_reach_it(photos, tmp_path):
     table = write_table(tmp_path / "mine.csv", [(path, "dog") for path, _ in LABELLED])
     dataset = read_dataset(str(photos), table)
     assert dataset.test.names == read_dataset(str(photos)).test.names
     assert {*dataset.train.labels.tolist(), *dataset.test.labels.tolist()} == {1}
+    assert "2 class(es) with no training image, such as 'cat'" in dataset.notes[-1]
 
 
 def test_a_column_may_assign_the_splits(photos):
@@ -75,3 +95,5 @@ def test_features(tmp_path):
     test = read_dataset(str(tmp_path)).test
     assert test.labels.bincount().tolist() == [2, 2]
     assert [f"train/{row[0] / 2:.0f}" for row in test.images[:]] == test.names
+    with raises_naming(InputError, "is not a table", "folder"):
+        read_dataset(str(tmp_path / "train.npy"))

@@ -81,6 +81,23 @@ class TestCompare:
         assert judged in succeed(*arguments, features / "run", "--no-clean-train")
         assert judged not in succeed(*arguments, features / "learned")
 
+    def test_checked_labels_of_the_held_out_part_are_the_judge(self, features):
+        for file in features.glob("test*"):
+            file.unlink()
+        data, run = read_dataset(str(features)), features / "run"
+        rows = [int(name.removeprefix("train/")) for name in [*data.test.names[:50], *data.train.names[:30]]]
+        (file := features / "checked.csv").write_text(
+            "sample,true" + "".join(f"\ntrain/{n},{n % 3}" for n in rows)
+        )
+        options = "--epochs", 1, "--no-cross-validate", "--checked", file, "--compare"
+        assert "on 50 held-out samples that are checked" in succeed("train", features, "--out", run, *options)
+        head, _ = load_classifier(run / "model.safetensors")
+        predicted = head(torch.tensor(np.load(features / "train.npy")[rows[:50]]).float()).argmax(1)
+        right = (predicted == torch.tensor(rows[:50]) % 3).double().mean().item()
+        figures = json.loads((run / "comparison.json").read_text())
+        assert figures["accuracy"] == pytest.approx(right, abs=0.021)
+        assert not figures["labels_as_noisy_as_training"]
+
     @pytest.mark.parametrize(
         ("count", "wins", "losses"), [(40, 0.1, 0.02), (400, 0.05, 0.05), (400, 0.3, 0.1)]
     )
@@ -121,6 +138,7 @@ class TestPredict:
     def test_mistakes_are_named_and_lose_nothing(self, photos, run, tmp_path):
         (mine := tmp_path / "mine.csv").write_text("path,label")
         assert "other than predictions" in error_of(command("predict", run, photos, "--out", mine))
+        assert "is not a file" in error_of(command("predict", run, photos, "--out", tmp_path))
         assert "no finished run" in error_of(command("predict", photos, photos))
         assert "trained on images" in error_of(command("predict", run, "features.npy"))
         assert command("predict", run, mine, "--out", tmp_path / "out.csv").exit_code == 1
@@ -129,13 +147,13 @@ class TestPredict:
 
 class TestInit:
     def test_a_new_class_gets_a_new_row_and_the_others_keep_theirs(self, run, tmp_path):
-        data = read_dataset(str(write_photos(tmp_path, ["ant", "cat", "eel"], 5)))
+        data = read_dataset(str(write_photos(tmp_path, ["Ant", "Cat", "eel"], 5)))
         experiment = Experiment(data, Settings(init=str(run), mask="full"))
         before, after = weights_of(run), experiment.model.state_dict()
         changed = [key for key in before if not torch.equal(before[key], after[key])]
         assert 1 <= len(changed) <= 2
         assert all(torch.equal(after[key][1:], before[key][[0, 2]]) for key in changed)
-        assert experiment.run(loader()).card.classes == ["ant", "cat", "eel"]
+        assert experiment.run(loader()).card.classes == ["Ant", "Cat", "eel"]
 
     def test_the_transition_goes_on_under_an_edited_mask(self, features):
         succeed("train", features, "--out", features / "run", "--mask", "full", "--epochs", 3)
