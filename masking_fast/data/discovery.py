@@ -63,6 +63,9 @@ def read_folder(
         if "train" not in parts:
             rows = _unsplit(top, files, parts, spare_train, columns, skipped)
             parts["train"] = rows, rows
+    if columns.required and not columns.are_in((rows := parts["train"][1]).header):
+        names = " and ".join(repr(name) for name in (columns.sample, columns.label) if name)
+        raise InputError(f"the labels come from {rows.file}, which has no column {names}")
     notes += [note for _, rows in parts.values() for note in rows.notes]
     if skipped:
         notes.append(f"skipped {len(skipped):,} file(s) that are not images of a class, such as {skipped[0]}")
@@ -98,7 +101,7 @@ def _dataset(
         )
         if again := len(seen.intersection(splits["test"].names)):
             notes.append(
-                f"the run of --init has trained on {again:,} of them, which flatters the accuracy: "
+                f"the run of --init seems to have trained on {again:,} of them, which flatters the accuracy: "
                 "add a test split"
             )
         if len(rare := ((sizes := whole.labels.bincount()) * (sizes < 3)).nonzero()):
@@ -116,15 +119,17 @@ def _unsplit(
     folders = {name: path for name, path in subfolders(top).items() if holds_images(path)}
     roles = {ROLES.get(word) for name in folders for word in re.split(r"[\W\d_]+", name.lower())}
     are_classes = len(folders) > 1 and not parts and not ("train" in roles and roles & {"test", "validation"})
+    if spare is not None and parts:
+        return spare
+    used = [rows.file.resolve() for rows in (spare, *(rows for rows, _ in parts.values())) if rows]
+    tables = [path for name, path in files.items() if name.endswith(TABLES) and path.resolve() not in used]
+    named = [path for path in tables if path.stem.lower() == "labels"]
+    if named or (len(tables) == 1 and (not are_classes or (columns.required and columns.keys()))):
+        return read_list((named or tables)[0], columns)  # Also under `spare`, so the same part is held out.
     if spare is not None and not (
         are_classes and {*map(loose_key, spare.labels)} & {*map(loose_key, folders)}
     ):
         return spare
-    used = [rows.file for rows, _ in parts.values()]
-    tables = [path for name, path in files.items() if name.endswith(TABLES) and path not in used]
-    named = [path for path in tables if path.stem.lower() == "labels" and spare is None]
-    if named or (len(tables) == 1 and not are_classes):
-        return read_list((named or tables)[0], columns)
     if not are_classes:
         raise InputError(
             f"{top} has no train split: it needs a folder of images for each class, a folder named train "

@@ -32,8 +32,10 @@ def read_dataset(
     `trained` names samples that the model has seen, which are the last to be held out.
     """
     root, columns = Path(data), columns or Columns()
-    table = None if labels is None else read_list(Path(labels), columns)
-    dataset = _read_cifar(data) or read_folder(root, table, columns._replace(required=table is None), trained)
+    either = columns._replace(required=False)  # The names may be those of the data's table, or of `labels`.
+    table = None if labels is None else read_list(Path(labels), either)
+    own = either if table is not None and columns.are_in(table.header) else columns
+    dataset = _read_cifar(data) or read_folder(root, table, own, trained)
     if table is not None:
         dataset = _relabel(dataset, table, root.parent if root.is_file() else root)
     dataset = _without_held_out(dataset)

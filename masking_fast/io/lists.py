@@ -42,6 +42,12 @@ class Columns(NamedTuple):
     label: str | None = None
     required: bool = True
 
+    def keys(self) -> set[str]:
+        return {column_key(name) for name in (self.sample, self.label) if name}
+
+    def are_in(self, header: Collection[str]) -> bool:
+        return self.keys() <= {*header}
+
 
 @dataclass
 class Rows:
@@ -86,7 +92,7 @@ def read_list(file: Path, columns: Columns | None = None, classes: Collection[st
     Given the `classes`, as an audit is, a file may hold labels alone. Its samples are then its row numbers.
     """
     columns, known = columns or Columns(), {column_key(name) for name in classes or ()}
-    named = {column_key(name) for name in (columns.sample, columns.label) if name}
+    named = columns.keys()
     label_names = named | ({*LABEL_COLUMNS} - known)
 
     def is_header(cells: list[str], below: list[list[str]]) -> bool:

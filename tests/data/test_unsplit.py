@@ -7,6 +7,7 @@ from kit.trainer import write_images
 
 from masking_fast._base.errors import InputError
 from masking_fast.data.sources import read_dataset
+from masking_fast.io.lists import Columns
 
 SIZES = {"cat": 20, "dog": 10, "train": 5}  # A class may have the name of a split.
 LABELLED = [(f"{name}/{name}{n}.png", name) for name, size in SIZES.items() for n in range(size)]
@@ -57,7 +58,7 @@ def test_a_trained_image_that_moves_to_another_class_is_not_held_out(photos):
 
 def test_a_held_out_part_that_was_trained_on_is_named(photos):
     notes = read_dataset(str(photos), trained={path for path, _ in LABELLED}).notes
-    assert "has trained on 7 of them" in notes[1]
+    assert "have trained on 7 of them" in notes[1]
 
 
 def test_an_accent_stored_in_two_ways_is_one_class(photos):
@@ -71,6 +72,22 @@ def test_corrected_labels_keep_the_held_out_part_and_reach_it(photos, tmp_path):
     assert dataset.test.names == read_dataset(str(photos)).test.names
     assert {*dataset.train.labels.tolist(), *dataset.test.labels.tolist()} == {1}
     assert "2 class(es) with no training image, such as 'cat'" in dataset.notes[-1]
+
+
+@pytest.mark.parametrize("data", ["", "pets.csv"], ids=["folder", "table"])
+def test_a_runs_labels_go_over_a_table_with_columns_of_its_own(photos, tmp_path, data):
+    write_table(photos / "pets.csv", [(path, label.upper()) for path, label in LABELLED], "Datei,Tier")
+    first = read_dataset(str(photos / data), columns=(columns := Columns("Datei", "Tier")))
+    table = write_table(tmp_path / "mine.csv", [(path, "DOG") for path in first.train.names])
+    again = read_dataset(str(photos / data), table, columns=columns)
+    assert (again.classes, again.test.names) == (["CAT", "DOG", "TRAIN"], first.test.names)
+    assert again.train.labels.tolist() == [1] * len(first.train)
+
+
+def test_a_named_column_that_no_table_has_is_refused(photos, tmp_path):
+    for labels in (None, write_table(tmp_path / "mine.csv", LABELLED)):
+        with raises_naming(InputError, "no column 'breed'"):
+            read_dataset(str(photos), labels, columns=Columns(label="breed"))
 
 
 def test_a_column_may_assign_the_splits(photos):
