@@ -28,7 +28,7 @@ def cross_entropy(noise):
 
 
 def masking(noise, mask):
-    criterion = mf.MaskingLoss(mf.Mask.from_dense(cases.allowed_flips(noise, mask)))
+    criterion = mf.MaskingLoss(cases.mask(noise, mask))
     return training.run(LEARNER, points(noise), criterion, seed=0)
 
 

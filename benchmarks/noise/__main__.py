@@ -1,33 +1,31 @@
 """The tables of docs/accuracy.md: `python -m benchmarks.noise grid` and `… real TABLES FEATURES`."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 import typer
 
-import masking_fast as mf
-from benchmarks.noise import cases, data, training
+from benchmarks.noise import cases, data, methods, training
 from benchmarks.table import print_head, print_row
-
-LOST, KEPT = 10, 30  # A class is lost if its accuracy is under 10% where cross-entropy's is over 30%.
 
 app = typer.Typer(add_completion=False)
 
 
-def mean_run(learner, draw, make_criterion, seeds):
-    """The mean accuracy and the mean class accuracies. `draw` gives a seed's data."""
-    runs = [training.run(learner, drawn := draw(seed), make_criterion(drawn), seed) for seed in range(seeds)]
-    return sum(run[0] for run in runs) / seeds, sum(run[1] for run in runs) / seeds
-
-
 @app.command()
-def grid(tables: Path | None = None, features: Path | None = None, seeds: int = 3, held_out: bool = False):
+def grid(
+    tables: Path | None = None,
+    features: Path | None = None,
+    seeds: int = 3,
+    first_seed: int = 0,
+    held_out: bool = False,
+    plus: bool = False,
+):
     """Made-up noise: on the perceptron, and with --tables and --features on CIFAR-10's features too.
 
-    --held-out runs only the third of the rows on which no constant of the rule was chosen.
+    --held-out runs only the rows on which no constant of the rule was chosen, and --plus runs MaskingPlus.
     """
-    sets = {"perceptron": data.made_up()}
+    sets, method = {"perceptron": data.made_up()}, methods.masking_plus if plus else methods.masking
     if tables and features:
         sets["features"] = data.real("worst", tables, features)
     print_head("learner", "noise", "classes", "cross-entropy", "true transition", *cases.MASKS)
@@ -35,44 +33,37 @@ def grid(tables: Path | None = None, features: Path | None = None, seeds: int = 
         for noise in cases.NOISES:
             for long_tailed, base in enumerate([even, even.long_tailed()]):
                 if not held_out or cases.held_out(name, noise, bool(long_tailed)):
-                    row = grid_row(training.LEARNERS[name], base, noise, seeds)
-                    print_row(name, noise, "long tail" if long_tailed else "even", *row)
+                    draw, learner = cases.noisy(base, noise), training.LEARNERS[name]
+                    score = methods.scorer(learner, draw, range(first_seed, first_seed + seeds))
+                    print_row(name, noise, "long tail" if long_tailed else "even", *row(score, noise, method))
 
 
-def grid_row(learner, base, noise, seeds):
-    def score(make_criterion):
-        return mean_run(learner, lambda seed: cases.with_noise(base, noise, seed), make_criterion, seeds)
-
-    plain, plain_classes = score(lambda _: F.cross_entropy)
-    cells = dict.fromkeys(cases.MASKS, "")
-    for name, mask in cases.masks_for(noise).items():
-        accuracy, classes = score(lambda _, mask=mask: mf.MaskingLoss(mask))
-        lost = int(((classes < LOST) & (plain_classes > KEPT)).sum())
-        cells[name] = f"{accuracy:.1f}" + (f" ({lost} lost)" if lost else "")
-    return f"{plain:.1f}", f"{score(training.true_transition)[0]:.1f}", *cells.values()
+def row(score, noise, method):
+    plain = score(methods.cross_entropy)
+    cells = {name: score(method(mask)).beside(plain) for name, mask in cases.masks_for(noise).items()}
+    return plain, score(methods.true_transition), *(cells.get(name, "") for name in cases.MASKS)
 
 
 @app.command()
-def real(tables: Path, features: Path, seeds: int = 3, cleanlab: bool = True):
-    """Labels that people or rules got wrong, with no mask."""
+def real(tables: Path, features: Path, seeds: int = 3, cleanlab: bool = True, true_labels: bool = False):
+    """Labels that people or rules got wrong, with no mask. --true-labels trains on the right ones."""
     learner = training.LEARNERS["features"]
-    losses = {
-        "cross-entropy": lambda _: F.cross_entropy,
-        "`MaskingLoss`": lambda drawn: mf.MaskingLoss(drawn.classes),
-        "GCE": lambda _: training.generalised_cross_entropy,
-        "true transition": training.true_transition,
-    }
-    print_head("labels", "wrong", "clean labels", *losses, *["cleanlab"] * cleanlab)
+    scorer = partial(methods.scorer, learner, seeds=range(seeds))
+    peers = {"GCE": methods.generalised_cross_entropy, "true transition": methods.true_transition}
+    peers, cleanlab = ({}, False) if true_labels else (peers, cleanlab)
+    print_head(
+        "labels", "wrong", "cross-entropy", "`MaskingLoss`", "`MaskingPlus`", *peers, *["cleanlab"] * cleanlab
+    )
     for name in data.REAL_SETS:
         given = data.real(name, tables, features)
-        plain = losses["cross-entropy"]
-        columns = [(lambda _, given=given: training.with_true_labels(given), plain)]
-        columns += [(lambda _, given=given: given, make) for make in losses.values()]
-        columns += [
-            (lambda seed, given=given: training.cleaned_by_cleanlab(learner, given, seed), plain)
-        ] * cleanlab
-        wrong = (given.given != given.true).double().mean()
-        print_row(f"`{name}`", f"{wrong:.0%}", *(f"{mean_run(learner, *c, seeds)[0]:.1f}" for c in columns))
+        given = training.with_true_labels(given) if true_labels else given
+        score = scorer(lambda _, given=given: given)
+        plain = score(methods.cross_entropy)
+        cells = [score(ours(given.classes)).beside(plain) for ours in (methods.masking, methods.masking_plus)]
+        cells += map(score, peers.values())
+        if cleanlab:
+            cells.append(scorer(partial(training.cleaned_by_cleanlab, learner, given))(methods.cross_entropy))
+        print_row(f"`{name}`", f"{(given.given != given.true).double().mean():.0%}", plain, *cells)
 
 
 if __name__ == "__main__":
