@@ -133,3 +133,58 @@ def test_refreshing_at_every_step_learns_the_same(monkeypatch):
 def test_votes_are_moved_on_before_their_float32_sums_stop_growing():
     voters = 8192
     assert (rule.next_refresh(10**7, MASK.nnz) - 10**7) * voters <= 2**21
+
+
+def test_the_mistakes_of_a_classifier_that_is_still_learning_are_not_taken_for_noise():
+    criterion, generator = mf.MaskingLoss(10), torch.Generator().manual_seed(0)
+    for sharpness in torch.linspace(1, 3.5, 200):
+        logits = sharpness * torch.randn(256, 10, generator=generator)
+        step(criterion, logits, torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0])
+    assert distance(learned(criterion), torch.eye(10)) < 0.03
+
+
+def shifted(odds, by):
+    return (torch.eye(10) + odds * torch.eye(10).roll(by, 1)) / (1 + odds)
+
+
+def fit_unsure(criterion, truth, shares, samples=SAMPLES):
+    """With a classifier that knows the classes but gives them only 0.6, so that the mask still counts."""
+    generator = torch.Generator().manual_seed(0)
+    true = torch.multinomial(shares, samples, replacement=True, generator=generator)
+    given = torch.multinomial(truth[true], 1, generator=generator)[:, 0]
+    return learned(fit(criterion, 2.6 * torch.eye(10)[true], given))
+
+
+def test_a_rare_class_that_contradicts_the_mask_is_not_given_its_flips():
+    truth, mask = shifted(0.6, 1), shifted(0.6, 1) > 0
+    mask[7] = torch.isin(torch.arange(10), torch.tensor([2, 7]))
+    truth[7] = 0.9 * truth[7] + 0.1 * torch.eye(10)[2]
+    end = fit_unsure(mf.MaskingLoss(mf.Mask.from_dense(mask)), truth, 0.7 ** torch.arange(10))
+    assert end[7, 2] < 0.12
+    assert end[7, 8] > 0.24
+
+
+def test_a_mask_does_not_explain_a_rare_label_away():
+    truth, shares = shifted(0.6, -1), 0.65 ** torch.arange(10)
+    truth[0] = 0.98 * torch.eye(10)[0] + 0.02 * torch.eye(10)[9]
+    end = fit_unsure(mf.MaskingLoss(mf.Mask.from_dense(truth > 0)), truth, shares)
+    assert shares[0] * end[0, 9] < 0.9 * (shares @ truth)[9]
+
+
+def test_a_mask_that_has_renamed_the_classes_is_not_soon_believed_again():
+    mask, even = mf.Mask.from_dense(shifted(1, 1) > 0), torch.ones(10)
+    with_mask, with_none = mf.MaskingLoss(mask), mf.MaskingLoss(10)
+    for criterion in (with_mask, with_none):
+        fit_unsure(criterion, shifted(1.2, 1), even, 8000)
+        fit_unsure(criterion, shifted(0.6, 1), even, 32_000)
+    assert (learned(with_mask).diagonal() > learned(with_none).diagonal()).all()
+
+
+def test_a_rare_output_that_has_learned_a_larger_class_is_not_confirmed():
+    truth = torch.eye(10)
+    truth[8, 7:9] = torch.tensor([0.43, 0.57])
+    on_a_tail, on_even = (
+        fit_unsure(mf.MaskingLoss(10), truth, shares)[8, 7]
+        for shares in (0.8 ** torch.arange(10), torch.ones(10))
+    )
+    assert on_a_tail < 0.2 < 0.3 < on_even

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from masking_fast._base.torch_private import is_fake
 from masking_fast.backends.jobs import Votes
-from masking_fast.sparse.grid import Grid, grid_of
+from masking_fast.sparse.grid import FullGrid, Grid, grid_of
 from masking_fast.sparse.layout import Layout
 from masking_fast.transition import Transition
 
@@ -33,18 +33,29 @@ MOST_GAP = 256  # Votes are added one by one in float32, where a sum stops growi
 CLEAR, DISTINCT = (0.3, 0.6), (0.7, 0.9)  # of the clarity
 SURE = (0.75, 0.92)  # of the mean top probability
 STORED = (0.6, 0.85)  # of the support's share of the squared flips
-RENAMED, MASK_RENAMES = (0.8, 1.1), (0.95, 1.0)  # of a flip's odds, and of the mask's
+RENAMED, MASK_RENAMES = (0.8, 1.1), (0.9, 0.95)  # of a flip's odds, and of the mask's
+MASK_DISTRUSTED = (0.015, 0.15)  # of the alarm
 MASK_FITS = (0.27, 0.47)  # of the share of the squared flips that the mask explains
+RARE, SINK = (0.2, 0.35), (2.0, 2.5)  # of a label's votes over the commonest label's, and over the mean
+LARGER, FAR_LARGER = (1.1, 1.4), (2.5, 4)  # of one label's votes, over another's
+ONLY_FLIP = (0.35, 0.65)  # of a flip's share of its row's flips
+ROW_MISFITS, SINK_MISFITS = (
+    (1.3, 2.0),
+    (4.0, 6.0),
+)  # of a row's largest flip off the mask, over its mean on it
+IMPROVING = (0.06, 0.2)  # of the diagonal's growth, over the flips' total odds
 CLASSES_LEARNED = (0.4, 0.6)  # of the share of the diagonal that is beyond chance
 DOMINANT = (0.3, 0.9)  # of one label's share of the votes, less another's
 
 # Pseudo-counts, for each class
 PSEUDO_COUNTS, PSEUDO_SQUARES, FIT_PSEUDO_SQUARES = 6, 30, 0.1
-OWN_PSEUDO_VOTES, LABEL_PSEUDO_VOTES = 2, 0.2
+OWN_PSEUDO_VOTES, LABEL_PSEUDO_VOTES, ROW_PSEUDO_FLIPS = 2, 0.2, 3
 SAMPLES_FOR_OWN_RATES = 100  # With far fewer, a mask is not doubted for uneven rates among its flips.
 
 STRICTER_FIT = 0.5  # This times the clarity, up to a half, is taken off the mask's fit.
 MOST_POOLED_ODDS, POOLED_OVER_OWN, POOLED_HELD_POWER = 0.7, 3, 0.25
+BUDGET, SOONER_RENAMED = 0.85, 0.6
+CONFUSION_PER_SPREAD, MOST_SPREAD, PSEUDO_ODDS, FEW_CLASSES = 2.5, 0.5, 0.2, 10
 ALARM_DEVIATIONS = 2
 STEP, STEP_IF_MASK_FITS = 0.8, 0.4
 ECHO_POWER, SIZE_POWER, LEAST_OWN_SHARE = 0.4, 3, 0.025
@@ -55,7 +66,8 @@ class State(NamedTuple):
     leak: Tensor  # []
     evidence: Tensor  # the `Sums` since the last refresh
     counts: Tensor  # the faded `Sums` before it
-    recent: Tensor  # []: the samples in the counts, faded as they are. The last total does not fade.
+    recent: Tensor  # [2]: the samples in the counts, faded as the votes are, and as the squares are
+    past: Tensor  # [2]: the diagonal's share of the votes, summed over the run, and that sum's weight
     prior: Tensor  # [nnz]: the odds of a given start's flips, or zeros
     prior_leak: Tensor  # []
     alarm: Tensor  # []: 1 when the classes seem renamed to fit the mask, and fading afterwards
@@ -102,7 +114,8 @@ def start(layout: Layout, allowed: Tensor | None, given: Transition | None, lear
         leak=prior.new_tensor(leak),
         evidence=prior.new_zeros(evidence_size(layout)),
         counts=prior.new_zeros(evidence_size(layout)),
-        recent=prior.new_zeros(()),
+        recent=prior.new_zeros(2),
+        past=prior.new_zeros(2),
         prior=prior,
         prior_leak=prior.new_tensor(leak),
         alarm=prior.new_zeros(()),
@@ -168,20 +181,23 @@ def rates(counts: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
 def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     """Takes in the evidence, and writes the new transition. It never waits for the device."""
     grid, counts = grid_of(layout), Sums.of(state.counts, layout)
-    _take_in(state, counts)
+    new_share = _take_in(state, counts)
     leak_votes, leak_weight, _ = counts.totals
     leak = leak_votes.add(state.prior_leak, alpha=LEAK_PSEUDO_COUNTS) / (leak_weight + LEAK_PSEUDO_COUNTS)
     torch.clamp(leak, LEAST_LEAK, MOST_LEAK, out=state.leak)
 
     tally, anchor = _Tally(counts, grid), grid.shaped(state.prior)
-    mean_vote = tally.total.sum() / (state.recent + TINY)
+    mean_vote = tally.total.sum() / (state.recent[0] + TINY)
     sure = ramp(mean_vote ** (1 / SHARPNESS), SURE)
     held, step = _not_taken_over(tally, grid, mean_vote + TINY, sure), torch.full_like(leak, STEP)
     if allowed is not None or layout.nnz < layout.classes**2:
         on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
         pooled, belief = _judge_mask(tally, grid.fill_diagonal_(on_mask, 0), grid, state.alarm)
         belief = belief * (anchor.amax() == 0)  # A given start says more than the mask does.
-        anchor = anchor.addcmul(on_mask * held**POOLED_HELD_POWER, belief * pooled)
+        if isinstance(grid, FullGrid):
+            belief = belief * _where_mask_fits(tally, on_mask)
+        expected = on_mask * held**POOLED_HELD_POWER * (belief * pooled)
+        anchor = anchor + _within_budget(expected, tally, grid, mean_vote)
         step = step.add(belief, alpha=STEP_IF_MASK_FITS - STEP)
 
     odds = tally.flips.add(anchor, alpha=PSEUDO_COUNTS) / grid.of_row(tally.own + PSEUDO_COUNTS)
@@ -189,8 +205,9 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     largest = grid.row_maxima(odds) + TINY
     # A small flip beside a large one is often the echo of a neighbour's, and one near 1 a renamed class.
     echo = ECHO_POWER * (1 - sure.maximum(ramp(tally.clarity, DISTINCT)))
-    trusted = (odds / grid.of_row(largest)) ** echo * (1 - ramp(odds, RENAMED)) * held
+    trusted = (odds / grid.of_row(largest)) ** echo * _not_renamed(odds, tally, grid) * held
     target = odds * trusted / grid.of_row(largest.clamp(min=1)) - _lent_by_larger(tally, grid, mean_vote)
+    target = target / (1 + (_confusion(tally, state, new_share) / (odds + TINY)).square())
     target = target.maximum(anchor).minimum(odds)
 
     clear = ((tally.clarity - CLEAR[0]) / ((CLEAR[1] - CLEAR[0]) * (1 - sure / 2))).clamp(0, 1)
@@ -203,7 +220,8 @@ def ramp(x: Tensor, ends: tuple[float, float]) -> Tensor:
     return ((x - low) / (high - low)).clamp_(0, 1)
 
 
-def _take_in(state: State, counts: Sums) -> None:
+def _take_in(state: State, counts: Sums) -> Tensor:
+    """Fades the counts and adds the evidence. It returns the share of the run that is new."""
     new, samples = state.evidence.clone(), counts.totals[-1] + FADE_OFFSET
     state.evidence.sub_(new)  # Another thread may be adding to it.
     older = samples / (samples + new[-1])
@@ -211,8 +229,9 @@ def _take_in(state: State, counts: Sums) -> None:
     state.counts[:-1].mul_(kept)
     counts.squares.mul_(kept)  # Twice, so that fading leaves a row's effective sample size alone.
     state.counts.add_(new)
-    state.recent.mul_(kept).add_(new[-1])
+    state.recent.mul_(torch.stack([kept, kept**2])).add_(new[-1])
     state.alarm.mul_(older)
+    return new[-1] / (samples + new[-1])
 
 
 class _Tally:
@@ -240,6 +259,24 @@ class _Tally:
         self.stored_share = (stored_squares + TINY) / (self.flip_squares + TINY)
 
 
+def _confusion(tally: _Tally, state: State, new_share: Tensor) -> Tensor:
+    """The odds below which a flip is more likely the classifier's mistake than the label's.
+
+    It is 0 unless two signs agree. The diagonal is still growing, which noise alone would not let it do. And
+    some samples are much surer than others, unlike those of a network that is memorising.
+    """
+    samples, (faded_once, faded_twice) = tally.samples.sum() + TINY, state.recent
+    own_share = (tally.own.sum() / samples).clamp(min=1e-6)
+    state.past.lerp_(torch.stack([own_share, torch.ones_like(own_share)]), new_share)
+    past_sum, past_weight = state.past
+    growth = own_share * past_weight / (past_sum + TINY) - 1
+    improving = ramp(growth / (1 / own_share - 1 + PSEUDO_ODDS), IMPROVING)
+    # The variance of a row's votes, over their squared mean: equal votes would be worth more samples.
+    spread = (faded_once / (faded_twice + TINY) * faded_once / samples - 1).clamp(0, MOST_SPREAD)
+    thinning = min(1, FEW_CLASSES / len(tally.own)) ** 0.5  # Mistakes spread over more cells.
+    return CONFUSION_PER_SPREAD * thinning * spread * improving
+
+
 def _not_taken_over(tally: _Tally, grid: Grid, mean_vote: Tensor, sure: Tensor) -> Tensor:
     """For each flip y → j, a factor that falls below 1 where y seems to have taken j's samples over.
 
@@ -254,13 +291,28 @@ def _not_taken_over(tally: _Tally, grid: Grid, mean_vote: Tensor, sure: Tensor) 
     return lead.clamp_(max=1) * grid.of_label(alive.clamp_(max=1))
 
 
+def _not_renamed(odds: Tensor, tally: _Tally, grid: Grid) -> Tensor:
+    """For each flip y → j, a factor that falls to 0 as its odds pass 1: the output y may stand for class j.
+
+    It falls sooner where y is rare, j is a little larger, and y has no other large flip. A rare class is
+    learned late, and if j's samples often carry the label y, the output y starts by learning those.
+    """
+    share = tally.label_share
+    size = grid.of_label(share) / grid.of_row(share)
+    neighbour = (ramp(size, LARGER) - ramp(size, FAR_LARGER)) * grid.of_row(
+        1 - ramp(share / share.amax(), RARE)
+    )
+    only = ramp(odds / grid.of_row(grid.row_sums(odds) + TINY), ONLY_FLIP)
+    return 1 - ramp(odds * (1 + SOONER_RENAMED * neighbour * only), RENAMED)
+
+
 def _lent_by_larger(tally: _Tally, grid: Grid, mean_vote: Tensor) -> Tensor:
     """The odds that a class whose samples are unsure shows for a dominant label, even with no noise."""
     # Σv² / Σv is a row's typical vote, but for a factor that fading gives every row alike.
     own_vote = (
         tally.squares / (tally.total + TINY) * (mean_vote * tally.total.sum() / (tally.squares.sum() + TINY))
     )
-    unsure = (1 - own_vote ** (1 / SHARPNESS)).clamp_(min=0)
+    unsure = (own_vote.clamp(min=1e-6) ** (-1 / SHARPNESS) - 1).clamp_(min=0)
     lead = grid.of_label(tally.label_share) - grid.of_row(tally.label_share)
     return ramp(lead, DOMINANT) * grid.of_row(unsure)
 
@@ -296,4 +348,24 @@ def _judge_mask(tally: _Tally, on_mask: Tensor, grid: Grid, alarm: Tensor) -> tu
     renamed = ramp(least_odds, MASK_RENAMES) * ramp(learned / own_sum, CLASSES_LEARNED)
     torch.maximum(alarm, renamed * ramp(fit, MASK_FITS), out=alarm)
     belief = ramp(fit.sub(tally.clarity.clamp(max=0.5), alpha=STRICTER_FIT), MASK_FITS)
-    return pooled, belief * (1 - alarm)
+    return pooled, belief * (1 - ramp(alarm, MASK_DISTRUSTED))
+
+
+def _where_mask_fits(tally: _Tally, on_mask: Tensor) -> Tensor:
+    """`[C, C]`: a factor that falls to 0 in each row whose largest flip is one that the mask lacks.
+
+    The reverse of one of the mask's flips is excused, as the classifier's own mistakes put votes there. If
+    the row's label is a sink for many classes, the flips into it fall to 0 too, or its class would be lost.
+    """
+    mean_on = (tally.flips * on_mask).sum(1) / on_mask.sum(1).clamp(min=1) + ROW_PSEUDO_FLIPS
+    off = tally.flips * (1 - on_mask) / mean_on[:, None]
+    misfit = ramp((off * (1 - on_mask.T)).amax(1), ROW_MISFITS)
+    sink_misfit = ramp(off.amax(1), SINK_MISFITS) * ramp(tally.label_share * len(off), SINK)
+    return torch.outer(1 - misfit, 1 - sink_misfit)
+
+
+def _within_budget(odds: Tensor, tally: _Tally, grid: Grid, mean_vote: Tensor) -> Tensor:
+    """`odds`, scaled down where the flips into a label would explain all its votes, and its class none."""
+    claimed = grid.column_sums(odds * grid.of_row(tally.by_label / (1 + grid.row_sums(odds))))
+    budget = BUDGET * (tally.by_label + PSEUDO_COUNTS * mean_vote)
+    return odds * grid.of_label(budget / claimed.maximum(budget))
