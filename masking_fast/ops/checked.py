@@ -19,7 +19,7 @@ from masking_fast.sparse.grid import Grid, grid_of
 from masking_fast.sparse.layout import Layout
 
 # Each pair goes from noise that depends on the class alone to noise that the classifier can learn.
-WEIGHT, TEMPERATURE, PSEUDO_ROWS, BLUR = (4, 8), (1, 2), (30, 2), (0, 0.7)
+WEIGHT, TEMPERATURE, PSEUDO_ROWS, BLUR = (4, 8), (1, 2), (60, 2), (0, 0.7)
 # Each pair is a ramp: the values at which it leaves 0 and reaches 1.
 CONFIRMED, MISS_RATIO, OVER_CHANCE = (0.1, 0.3), (0.5, 0.9), (0.2, 0.7)
 ON_GIVEN_LABEL, OVER_DISAGREEMENT, OUTVOTED = (0.28, 0.43), (1.0, 1.3), (0.8, 1.2)
