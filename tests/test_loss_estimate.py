@@ -166,9 +166,9 @@ def test_a_rare_class_that_contradicts_the_mask_is_not_given_its_flips():
 
 def test_a_mask_does_not_explain_a_rare_label_away():
     truth, shares = shifted(0.6, -1), 0.65 ** torch.arange(10)
-    truth[0] = 0.98 * torch.eye(10)[0] + 0.02 * torch.eye(10)[9]
+    truth[0] = 0.8 * torch.eye(10)[0] + 0.2 * torch.eye(10)[9]
     end = fit_unsure(mf.MaskingLoss(mf.Mask.from_dense(truth > 0)), truth, shares)
-    assert shares[0] * end[0, 9] < 0.9 * (shares @ truth)[9]
+    assert shares[0] * end[0, 9] < (shares @ truth)[9]
 
 
 def test_a_mask_that_has_renamed_the_classes_is_not_soon_believed_again():

@@ -39,10 +39,8 @@ MASK_FITS = (0.27, 0.47)  # of the share of the squared flips that the mask expl
 RARE, SINK = (0.2, 0.35), (2.0, 2.5)  # of a label's votes over the commonest label's, and over the mean
 LARGER, FAR_LARGER = (1.1, 1.4), (2.5, 4)  # of one label's votes, over another's
 ONLY_FLIP = (0.35, 0.65)  # of a flip's share of its row's flips
-ROW_MISFITS, SINK_MISFITS = (
-    (1.3, 2.0),
-    (4.0, 6.0),
-)  # of a row's largest flip off the mask, over its mean on it
+ROW_MISFITS = (1.3, 2.0)  # of a row's largest flip off the mask, over its mean flip on it
+SINK_MISFITS = (4.0, 6.0)  # of the same, in a sink's row
 IMPROVING = (0.06, 0.2)  # of the diagonal's growth, over the flips' total odds
 CLASSES_LEARNED = (0.4, 0.6)  # of the share of the diagonal that is beyond chance
 DOMINANT = (0.3, 0.9)  # of one label's share of the votes, less another's
