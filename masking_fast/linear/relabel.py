@@ -22,6 +22,7 @@ LEAST_FREEDOM = 0.1  # They are this much smaller where the noise depends on the
 SCALE_PRECISION = 2.0
 CLUSTER_ROUNDS, CLUSTER_POWER, LEAST_RIDGE = 3, 0.5, 1e-5
 ROUNDS, SHARPNESS, BALANCINGS, LABEL_POWER, CONFIDENCE_POWER = 2, 2, 8, 0.25, 2
+FIRST_HEADS_SHARE = 0.5  # of the result, where the noise depends on the class alone
 TINY = 1e-30
 
 
@@ -51,7 +52,8 @@ def refit_to_checked(problem: Problem, fit: Fit) -> Head:
         targets = targets_of(scores) * weight[:, None]
         head = train(problem, classes, fit.penalty, partial(_cross_entropy, targets))
         scores = torch.cat([logits for _, logits in problem.rows.chunks(head)]) + LABEL_POWER * emission
-    return head
+    share = max(FIRST_HEADS_SHARE - systematic, 0)
+    return Head(head.weight.lerp(fit.head.weight, share), head.bias.lerp(fit.head.bias, share))
 
 
 def _cross_entropy(targets: Tensor, logits: Tensor, rows: Tensor) -> Tensor:
