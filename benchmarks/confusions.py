@@ -20,7 +20,7 @@ from masking_fast.data.dataset import Dataset
 from masking_fast.data.noise import corrupt
 from masking_fast.data.sources import read_dataset
 from masking_fast.data.structures import named_mask
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.loader import Loader
 from masking_fast.train.settings import Settings

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from masking_fast._base.scalars import positive
 from masking_fast.audit.findings import MASKING, audit_labels, is_blank
-from masking_fast.io.checked import UNCHECKED
+from masking_fast.io.answers import UNCHECKED
 from masking_fast.linear.heads import Problem, Rows, cross_validate, search_penalty
 from masking_fast.linear.relabel import refit_to_checked
 from masking_fast.mask import Mask

@@ -14,10 +14,10 @@ from masking_fast.backends import choice, reference, value_checks
 from masking_fast.backends.jobs import MEAN, Elbo, LossOptions, is_dense
 from masking_fast.mask import Classes, Mask
 from masking_fast.ops import checks, dispatch, fusion, planes, step
-from masking_fast.ops.checked import WEIGHT, CrossEntropy, vetted, weigh
 from masking_fast.ops.estimator import Estimator
 from masking_fast.ops.learners import Learner
 from masking_fast.ops.posterior import Joint
+from masking_fast.ops.trusted import WEIGHT, CrossEntropy, vetted, weigh
 from masking_fast.transition import Transition
 
 MOST_STEPS = 64  # shapes of batch for which a module keeps a planned step

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from masking_fast._base.graph import only_probes
+from masking_fast._base.lineage import only_probes
 from masking_fast._base.scalars import positive
 from masking_fast.backends import reference, rule, value_checks
 from masking_fast.backends.reference import Sources

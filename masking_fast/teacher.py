@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.parallel import DistributedDataParallel
 
-from masking_fast._base.graph import leaves
+from masking_fast._base.lineage import leaves
 from masking_fast._base.torch_private import BatchNorm, uncompiled
 
 FADE = 20  # The average reaches back over about a twentieth of the training so far.

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
-from masking_fast.ops.checked import WEIGHT
+from masking_fast.ops.trusted import WEIGHT
 
 UNCHECKED = -100
 # The first class gets the second's label more often than its own, and the other way round.

@@ -1,4 +1,4 @@
-"""Builds, tests, sanitizes, tunes and times the GPU kernels on the first visible card. Needs no network."""
+"""Builds, tests, sanitizes, tunes and times the GPU kernels on the first visible GPU. Needs no network."""
 
 import argparse
 import os
@@ -103,7 +103,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/card"), help="default: %(default)s")
     parser.add_argument("--minutes", type=float, default=9.3, help="for all stages; default: %(default)s")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")
-    parser.add_argument("--rehearse", action="store_true", help="on tiny shapes, with no card")
+    parser.add_argument("--rehearse", action="store_true", help="on tiny shapes, with no GPU")
     args = parser.parse_args()
 
     plan = Plan(args.out.resolve(), args.rehearse)

@@ -13,7 +13,6 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.table import print_head, print_row
 from benchmarks.trainer.turns import median_seconds
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.train import support
 from masking_fast.train.methods.masking_gan import MaskingGan
 from masking_fast.train.settings import Settings
 from masking_fast.train.task import set_task
@@ -26,7 +25,7 @@ class DenseGan(MaskingGan):
 
     def __init__(self, task):
         self.classes = len(task.dataset.classes)
-        with patch.object(support, "MOST_FULL_CLASSES", self.classes):
+        with patch("masking_fast.train.theta.MOST_FULL_CLASSES", self.classes):
             super().__init__(task)
 
     def likelihood_and_structure(self, logits, labels, theta):

@@ -14,7 +14,7 @@ from rich.progress import Progress
 from benchmarks.trainer.turns import median_seconds
 from masking_fast.data.pipeline import open_pipeline
 from masking_fast.data.sources import read_dataset
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.predict import run_prediction
 from masking_fast.train.weights import load_run
 

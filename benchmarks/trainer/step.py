@@ -9,7 +9,7 @@ from benchmarks.table import print_head, print_row
 from benchmarks.trainer.turns import median_seconds
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.train.batches import Pass
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.loop import Loop
 from masking_fast.train.settings import Settings

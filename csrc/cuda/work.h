@@ -91,7 +91,7 @@ struct Sigmoid {
   Matrix grad_output, out;
 };
 
-// As masking_fast/backends/gpu/graphs.py describes it.
+// As masking_fast/backends/gpu/timetable.py describes it.
 struct Schedule {
   int64_t* table;  // the replays so far, and then the passes at which the work is due
   int64_t dues, passes;

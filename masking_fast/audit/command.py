@@ -15,7 +15,7 @@ from masking_fast.audit.report import Subject
 from masking_fast.data import arrays
 from masking_fast.data.structures import MASKS, mask_by_name_or_file
 from masking_fast.io import mask_files
-from masking_fast.io.checked import read_checked
+from masking_fast.io.answers import read_checked
 from masking_fast.io.classes import looks_like_header, loose_key, number_labels, read_classes
 from masking_fast.io.lists import TEXT_COLUMNS, Columns, Rows, read_list
 from masking_fast.io.locks import holding

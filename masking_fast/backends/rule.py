@@ -69,7 +69,7 @@ class State(NamedTuple):
     prior: Tensor  # [nnz]: the odds of a given start's flips, or zeros
     prior_leak: Tensor  # []
     alarm: Tensor  # []: 1 when the classes seem renamed to fit the mask, and fading afterwards
-    checked: Tensor  # the `Counts` of ops/checked.py, which the rule does not read
+    checked: Tensor  # the `Counts` of ops/trusted.py, which the rule does not read
 
 
 # Losses pickled in format 1 hold a State of six fields, which must unpickle before it is replaced.

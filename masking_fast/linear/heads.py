@@ -10,7 +10,7 @@ from scipy import sparse
 from torch import Tensor
 
 from masking_fast._base.errors import InputError
-from masking_fast.io.checked import UNCHECKED
+from masking_fast.io.answers import UNCHECKED
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Classes, Mask
 

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from masking_fast.io.checked import UNCHECKED
+from masking_fast.io.answers import UNCHECKED
 from masking_fast.linear.heads import Fit, Head, Problem, Rows, train
-from masking_fast.ops.checked import WEIGHT, Counts, trust
+from masking_fast.ops.trusted import WEIGHT, Counts, trust
 
 LEAST_TRUST = 0.5
 COMPONENTS, COMPONENT_ROWS, POWER_STEPS = 64, 10_000, 3

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast._base.graph import only_probes
+from masking_fast._base.lineage import only_probes
 from masking_fast._base.torch_private import graph_is_retained, in_memory
 from masking_fast.backends import KERNELS, full_support, linear_loss, replay, rule
 from masking_fast.backends.jobs import (

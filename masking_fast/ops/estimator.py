@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from masking_fast._base import torch_private
 from masking_fast._base.modules import keeping_dtype
 from masking_fast.backends import rule
-from masking_fast.backends.gpu import graphs
+from masking_fast.backends.gpu import timetable
 from masking_fast.mask import Classes, Mask
-from masking_fast.ops import checked, checks, learners
+from masking_fast.ops import checks, learners, trusted
 from masking_fast.ops.stamp import Stamp
 from masking_fast.sparse.layout import Layout
 from masking_fast.sparse.rates import common_flips
@@ -121,7 +121,7 @@ class Estimator(nn.Module):
         s = self.columns.cpu()[self._support.layout().cells().place]
         if self._anchored:
             state = rule.State._make(buffer.cpu() for buffer in _parts(self._buffers))
-            s = checked.without_blur(s, state, self._support.layout())
+            s = trusted.without_blur(s, state, self._support.layout())
         return Transition(self._support, s, self.leak.item())
 
     def learned_mask(self) -> Mask:
@@ -212,7 +212,7 @@ class Estimator(nn.Module):
             )
         self._layout(device)  # These are copied now, and not within a CUDA graph's capture.
         if device.type == "cuda" and device not in self._timetables:
-            self._timetables[device] = graphs.timetable(_refreshes(self._support.nnz), device)
+            self._timetables[device] = timetable.make(_refreshes(self._support.nnz), device)
         self._vetted = [device, *map(Tensor.data_ptr, state)], state
         return state
 
@@ -271,7 +271,7 @@ class Estimator(nn.Module):
         schedule = self._schedule
         if evidence.is_cuda and torch.cuda.is_current_stream_capturing():
             self._refresh(
-                evidence.device, graphs.when_due(self._timetables[evidence.device], schedule.passes)
+                evidence.device, timetable.when_due(self._timetables[evidence.device], schedule.passes)
             )
             return
         schedule.passes += 1
@@ -286,16 +286,16 @@ class Estimator(nn.Module):
             with when:
                 rule.refresh(state, *self._layout(device))
                 if self._anchored:
-                    checked.anchor(state, self._support.layout(device))
+                    trusted.anchor(state, self._support.layout(device))
 
     def _weigh_checked(self, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
         with _updating:
             counts, layout = self._state(losses.device).checked, self._support.layout(losses.device)
         if learns and not torch_private.in_backward():  # Activation checkpointing repeats a batch there.
-            self._sum_checked_over_ranks(new := checked.count(given, true, losses, layout))
-            checked.take_in(counts, new, layout)
+            self._sum_checked_over_ranks(new := trusted.count(given, true, losses, layout))
+            trusted.take_in(counts, new, layout)
             vars(self)["_anchored"] = True
-        return checked.weights(counts, layout)
+        return trusted.weights(counts, layout)
 
     def _sum_checked_over_ranks(self, counts: Tensor) -> None:
         self._sum_over_ranks(counts)

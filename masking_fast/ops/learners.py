@@ -27,7 +27,7 @@ class Learner(Protocol):
         """Called once they are added."""
 
     def _weigh_checked(self, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
-        """Counts a batch's checked rows if it `learns`, and gives the weights of ops/checked.py."""
+        """Counts a batch's checked rows if it `learns`, and gives the weights of ops/trusted.py."""
 
 
 _learners: WeakValueDictionary[int, Learner] = WeakValueDictionary()

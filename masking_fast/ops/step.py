@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from masking_fast._base.graph import only_probes
+from masking_fast._base.lineage import only_probes
 from masking_fast._base.torch_private import in_memory, lasting
 from masking_fast.backends import KERNELS, full_support
 from masking_fast.backends.jobs import Elbo

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from masking_fast.data.pipeline import Pipeline
 from masking_fast.train import ranks
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 
 SURER_SHARE = 0.3  # Of a class's share of the images: the 97th percentile at 10 classes, the 99.7th at 100.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.io.checked import UNCHECKED, read_checked
+from masking_fast.io.answers import UNCHECKED, read_checked
 from masking_fast.train.settings import Settings
 
 

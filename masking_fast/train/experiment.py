@@ -20,7 +20,7 @@ from masking_fast.mask import MAX_CELLS, Mask
 from masking_fast.train import ranks
 from masking_fast.train.anchors import estimate_transition
 from masking_fast.train.checked import checked_labels
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.folder import RunFolder
 from masking_fast.train.graphs import require_capturable
 from masking_fast.train.loader import Loader

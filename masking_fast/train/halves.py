@@ -14,7 +14,7 @@ from torch import nn
 
 from masking_fast.audit.shortlist import Shortlist
 from masking_fast.data.dataset import Dataset, Split
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.experiment import Experiment, Result
 from masking_fast.train.loader import Loader
 from masking_fast.train.models import LINEAR

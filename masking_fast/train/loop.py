@@ -21,7 +21,7 @@ from torch.optim.swa_utils import update_bn
 
 from masking_fast.data.pipeline import Pipeline, draw_epoch
 from masking_fast.train.batches import Pass, plan_steps
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.graphs import Graphed
 from masking_fast.train.method import Method
 from masking_fast.train.recipe import Recipe

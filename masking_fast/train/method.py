@@ -12,7 +12,7 @@ from masking_fast.data.dataset import Dataset, Split
 from masking_fast.loss import MaskingLoss
 from masking_fast.mask import Mask
 from masking_fast.train.checked import Checked
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.transition import Transition
 
 

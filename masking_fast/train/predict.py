@@ -21,7 +21,7 @@ from masking_fast.io.atomic import write_whole
 from masking_fast.io.lists import IMAGE_SUFFIXES
 from masking_fast.io.tables import table_bytes
 from masking_fast.train import hardware, ranks
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.models import LINEAR, ModelCard
 from masking_fast.train.terminal import open_console, progress_bar
 from masking_fast.train.weights import load_run

@@ -11,7 +11,7 @@ from masking_fast.audit.shortlist import Shortlist
 from masking_fast.data.pipeline import Pipeline
 from masking_fast.mask import Mask
 from masking_fast.train import ranks
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.method import Method, Task
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from masking_fast.data.dataset import Dataset, Split
+from masking_fast.io.answers import UNCHECKED, read_checked
 from masking_fast.io.atomic import write_whole
-from masking_fast.io.checked import UNCHECKED, read_checked
 from masking_fast.train import ranks
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.folder import COMPARISON
 from masking_fast.train.loader import Loader
 from masking_fast.train.methods import method_class

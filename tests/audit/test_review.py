@@ -9,7 +9,7 @@ from kit.trainer import rows_of, succeed, write_images
 
 import masking_fast as mf
 from masking_fast.data.noise import named_noise
-from masking_fast.io.checked import read_checked
+from masking_fast.io.answers import read_checked
 from masking_fast.io.tables import table_bytes
 
 playwright = pytest.importorskip("playwright.sync_api")

@@ -20,7 +20,7 @@ from kit.trainer import (
 from masking_fast.audit.advice import advise_from_trusted
 from masking_fast.mask import Mask
 from masking_fast.train.anchors import estimate_transition
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.methods import mean_teacher, method_class, vat
 from masking_fast.train.run import _mask_notes, train_in

@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 from torch import nn
 
 from masking_fast._base.errors import InputError
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.models import ModelCard
 from masking_fast.train.muon import Muon, orthogonalised

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from masking_fast._base.errors import InputError
 from masking_fast.train import hardware, methods, results
 from masking_fast.train.batches import plan_steps
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.models import ModelCard
 from masking_fast.train.recipe import choose_recipe

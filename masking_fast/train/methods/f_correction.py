@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from masking_fast.data.structures import named_mask
 from masking_fast.functional import masking_loss
 from masking_fast.train.method import Method, Task
-from masking_fast.train.support import transition_of
+from masking_fast.train.theta import transition_of
 from masking_fast.transition import Transition
 
 

@@ -9,7 +9,7 @@ from masking_fast.functional import masked_elbo
 from masking_fast.loss import tempering
 from masking_fast.sparse.layout import locate
 from masking_fast.train.method import Method, Task
-from masking_fast.train.support import transition_of, widen
+from masking_fast.train.theta import transition_of, widen
 from masking_fast.transition import Transition
 
 TRAVEL = 10.0  # Adam's peak rate times the steps.

@@ -14,7 +14,7 @@ from masking_fast.functional import masking_loss, transition_structure
 from masking_fast.loss import tempering
 from masking_fast.sparse.layout import locate
 from masking_fast.train.method import Method, Task
-from masking_fast.train.support import transition_of, widen
+from masking_fast.train.theta import transition_of, widen
 from masking_fast.transition import Transition
 
 NOISE, HIDDEN, CRITIC_HIDDEN = 10, 50, 20

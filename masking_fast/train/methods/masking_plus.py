@@ -8,7 +8,7 @@ from torch import Tensor
 from masking_fast import plus
 from masking_fast.mask import Mask
 from masking_fast.ops.estimator import MOST_CLASSES_WITHOUT_MASK
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.method import Method, target_and_checked
 from masking_fast.transition import Transition
 

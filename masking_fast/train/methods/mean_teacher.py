@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from masking_fast.teacher import Teacher
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.methods.noisy import Noisy
 
 WEIGHT = 4.0  # Of the squared distance between the two predictions.

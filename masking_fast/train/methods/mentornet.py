@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from accelerate.utils import reduce
 from torch import Tensor
 
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.method import Task
 from masking_fast.train.methods.noisy import Noisy
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.func import functional_call
 
-from masking_fast.train.classifier import Classifier
+from masking_fast.train.device_model import Classifier
 from masking_fast.train.methods.noisy import Noisy
 
 # As shares of the length of an input. A shorter probe would be lost in 16-bit arithmetic.

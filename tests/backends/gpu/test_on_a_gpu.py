@@ -13,7 +13,7 @@ from kit.problems import LOSS_FEATURES, draw
 from kit.training import assert_learned_the_same, noisy_batch, step, true_transition
 
 import masking_fast as mf
-from masking_fast.backends.gpu import graphs
+from masking_fast.backends.gpu import timetable
 
 MASK = mf.Mask.tridiagonal(1001)
 
@@ -91,9 +91,9 @@ def test_a_graph_learns_from_each_replay():
 def test_a_graph_keeps_to_its_timetable():
     if not mf.backends.status()["cuda"]["available"]:
         pytest.skip("needs the CUDA kernels")
-    table, graph = graphs.timetable([0, 1, 4, 6, 11], torch.device("cuda", 0)), torch.cuda.CUDAGraph()
+    table, graph = timetable.make([0, 1, 4, 6, 11], torch.device("cuda", 0)), torch.cuda.CUDAGraph()
     runs, seen = torch.zeros((), device="cuda"), []
-    with torch.cuda.graph(graph), graphs.when_due(table, passes=2):
+    with torch.cuda.graph(graph), timetable.when_due(table, passes=2):
         runs.copy_(runs + 1)
     for number in range(3, 25):
         graph.replay()

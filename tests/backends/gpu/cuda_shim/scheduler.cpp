@@ -144,8 +144,8 @@ void run(int blocks, int parts, int threads, const std::function<void()>& kernel
   if (blocks < 1 || parts < 1 || parts > kMostParts || threads < 1 || threads > kMostThreads ||
       threads % kWarp)
     throw std::runtime_error("masking-fast could not launch a kernel: invalid configuration");
-  static std::mutex card;
-  std::lock_guard alone(card);
+  static std::mutex gpu;
+  std::lock_guard alone(gpu);
   auto own = std::make_unique<Launch>(kernel, threads);
   launch = own.get();
 

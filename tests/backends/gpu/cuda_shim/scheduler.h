@@ -24,11 +24,11 @@ struct Position {
 // The running thread's.
 const Position& position();
 
-// Throws std::runtime_error for a grid that a card would refuse, or at the end if a thread has `refused`.
+// Throws std::runtime_error for a grid that a GPU would refuse, or at the end if a thread has `refused`.
 void run(int blocks, int parts, int threads, const std::function<void()>& kernel);
 
 // Each of these waits for all threads of the warp or the block, which must come from the same line. As on a
-// card, only the first two order memory. A ballot has a bit for each lane, set if any such lane's flag is.
+// GPU, only the first two order memory. A ballot has a bit for each lane, set if any such lane's flag is.
 using Line = std::source_location;
 uint32_t sync_block(bool flag, Line);
 void sync_warp(Line);
@@ -48,7 +48,7 @@ void fence();
 // A device-side assert. The thread goes on, so that what it does with the bad value is checked too.
 [[gnu::format(printf, 1, 2)]] void refuse(const char* format, ...);
 
-// For what a card leaves undefined. Ends the process, as a sanitizer would.
+// For what a GPU leaves undefined. Ends the process, as a sanitizer would.
 [[noreturn]] void fail(const char* fault);
 
 }  // namespace emulator

@@ -3,7 +3,7 @@
 import pytest
 from kit.errors import raises_naming
 
-from masking_fast.io.checked import read_checked
+from masking_fast.io.answers import read_checked
 
 NAMES, CLASSES = ["train/a.png", "train/cafe\u0301.png", "train/c.png"], ["cat", "dog"]
 

@@ -13,7 +13,7 @@ from masking_fast._base.torch_private import current_stream, lasting
 from masking_fast.backends.gpu import readiness
 
 
-def timetable(due: list[int], device: torch.device) -> Tensor:
+def make(due: list[int], device: torch.device) -> Tensor:
     """A count of replays, and the passes at which work is due. The last gap repeats for ever."""
     with lasting():
         return torch.tensor([0, *due], device=device)
@@ -21,7 +21,7 @@ def timetable(due: list[int], device: torch.device) -> Tensor:
 
 @contextmanager
 def when_due(table: Tensor, passes: int) -> Iterator[None]:
-    """During a capture, puts the block's work in a conditional node, which a `timetable` opens.
+    """During a capture, puts the block's work in a conditional node, which a table from `make` opens.
 
     `passes` were made before the first replay. Without the CUDA kernels, or where a CUDA before 12.4 built
     them, the work runs at every replay.
