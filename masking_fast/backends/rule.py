@@ -192,10 +192,12 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
         on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
         pooled, belief = _judge_mask(tally, grid.fill_diagonal_(on_mask, 0), grid, state.alarm)
         belief = belief * (anchor.amax() == 0)  # A given start says more than the mask does.
+        expected = on_mask * held**POOLED_HELD_POWER * pooled
         if isinstance(grid, FullGrid):
             belief = belief * _where_mask_fits(tally, on_mask)
-        expected = on_mask * held**POOLED_HELD_POWER * (belief * pooled)
-        anchor = anchor + _within_budget(expected, tally, grid, mean_vote)
+            # A believed mask that allows only one direction has said which class is which.
+            held = held + (1 - held) * belief * on_mask * (1 - on_mask.T) * (1 - _is_sink(tally))
+        anchor = anchor + _within_budget(expected * belief, tally, grid, mean_vote)
         step = step.add(belief, alpha=STEP_IF_MASK_FITS - STEP)
 
     odds = tally.flips.add(anchor, alpha=PSEUDO_COUNTS) / grid.of_row(tally.own + PSEUDO_COUNTS)
@@ -358,8 +360,12 @@ def _where_mask_fits(tally: _Tally, on_mask: Tensor) -> Tensor:
     mean_on = (tally.flips * on_mask).sum(1) / on_mask.sum(1).clamp(min=1) + ROW_PSEUDO_FLIPS
     off = tally.flips * (1 - on_mask) / mean_on[:, None]
     misfit = ramp((off * (1 - on_mask.T)).amax(1), ROW_MISFITS)
-    sink_misfit = ramp(off.amax(1), SINK_MISFITS) * ramp(tally.label_share * len(off), SINK)
+    sink_misfit = ramp(off.amax(1), SINK_MISFITS) * _is_sink(tally)
     return torch.outer(1 - misfit, 1 - sink_misfit)
+
+
+def _is_sink(tally: _Tally) -> Tensor:
+    return ramp(tally.label_share * len(tally.own), SINK)
 
 
 def _within_budget(odds: Tensor, tally: _Tally, grid: Grid, mean_vote: Tensor) -> Tensor:
