@@ -147,12 +147,6 @@ void bind_all(py::module_& module) {
   bind(module, "tempered_sigmoid", tempered_sigmoid,
        [](Fields& f) { return Sigmoid{f.matrix(), f.integer(), f.tempering(), f.matrix(), f.matrix()}; });
   bind(module, "transpose", transpose, [](Fields& f) { return f.matrices(); });
-  module.def("begin_scheduled", [](py::args args) {
-    Fields f(args);
-    Queue queue{small(f), f.address<void>()};
-    return uintptr_t(begin_scheduled(queue, {f.address<int64_t>(), f.integer(), f.integer()}));
-  });
-  module.def("end_scheduled", [](uintptr_t stream) { end_scheduled(reinterpret_cast<void*>(stream)); });
 #ifdef MF_EMULATED
   module.attr("EMULATED") = true;
 #else

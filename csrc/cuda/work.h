@@ -91,16 +91,6 @@ struct Sigmoid {
   Matrix grad_output, out;
 };
 
-// As masking_fast/backends/gpu/timetable.py describes it.
-struct Schedule {
-  int64_t* table;  // the replays so far, and then the passes at which the work is due
-  int64_t dues, passes;
-};
-
-// Returns the stream on which to capture the work, or null if this build has no conditional nodes.
-void* begin_scheduled(Queue, const Schedule&);
-void end_scheduled(void* stream);
-
 // Each is one launch, and throws if that fails. bindings.cpp puts those of a loss in order.
 void normalise(Queue, const Pass&);
 void survey(Queue, const Pass&);

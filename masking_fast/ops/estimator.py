@@ -3,7 +3,6 @@
 import copy
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from operator import itemgetter
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch import Tensor, nn
 from masking_fast._base import torch_private
 from masking_fast._base.modules import keeping_dtype
 from masking_fast.backends import rule
-from masking_fast.backends.gpu import timetable
 from masking_fast.mask import Classes, Mask
 from masking_fast.ops import checks, learners, trusted
 from masking_fast.ops.stamp import Stamp
@@ -42,14 +40,6 @@ class _Schedule:
         self.passes, self.due = passes, 0
         while self.due <= passes:
             self.due = rule.next_refresh(self.due, nnz)
-
-
-def _refreshes(nnz: int) -> list[int]:
-    """The passes after which to refresh, until their gap has stopped growing."""
-    due = [0, rule.next_refresh(0, nnz)]
-    while due[-1] - due[-2] < rule.MOST_GAP:
-        due.append(rule.next_refresh(due[-1], nnz))
-    return due
 
 
 def _is_narrowed(buffer: Tensor, original: Tensor) -> bool:
@@ -171,7 +161,6 @@ class Estimator(nn.Module):
             for name, buffer in state._asdict().items():
                 self.register_buffer(name, buffer.to(device))
         self._shapes, self._schedule = [buffer.shape for buffer in state], _Schedule(self._support.nnz)
-        self._timetables.clear()
 
     def _layout(self, device: torch.device) -> tuple[Layout, Tensor | None]:
         """The support's, and which of its cells the mask has if that is not all of them."""
@@ -182,7 +171,6 @@ class Estimator(nn.Module):
         self._handle = learners.register(self)
         self._steps: dict[Any, Any] = {}  # planned by `MaskingLoss`, on the present snapshot
         self._snapshots = _Snapshots()
-        self._timetables: dict[torch.device, Tensor] = {}
         self._vetted: tuple[list[Any], Any] = [], None  # where the buffers were, and the state found there
 
     def _state(self, device: torch.device) -> rule.State:
@@ -210,9 +198,7 @@ class Estimator(nn.Module):
                 f"this {type(self).__name__}'s buffers hold no transition, as after to_empty() or a "
                 "from_pretrained() whose file lacks them; call its reset_parameters()"
             )
-        self._layout(device)  # These are copied now, and not within a CUDA graph's capture.
-        if device.type == "cuda" and device not in self._timetables:
-            self._timetables[device] = timetable.make(_refreshes(self._support.nnz), device)
+        self._layout(device)  # The index is copied now, and not within a CUDA graph's capture.
         self._vetted = [device, *map(Tensor.data_ptr, state)], state
         return state
 
@@ -268,25 +254,25 @@ class Estimator(nn.Module):
         if evidence is not (pending := self._vetted[1].evidence):
             self._sum_over_ranks(evidence)
             pending.add_(evidence)
+        if self._refresh_is_due(evidence):
+            with _updating:
+                self._refresh(evidence.device)
+
+    def _refresh_is_due(self, evidence: Tensor) -> bool:
+        """Counts a pass. A CUDA graph cannot replay the host's schedule, so it refreshes at every step."""
         schedule = self._schedule
-        if evidence.is_cuda and torch.cuda.is_current_stream_capturing():
-            self._refresh(
-                evidence.device, timetable.when_due(self._timetables[evidence.device], schedule.passes)
-            )
-            return
         schedule.passes += 1
         if schedule.passes >= schedule.due:
             schedule.due = rule.next_refresh(schedule.due, self._support.nnz)
-            self._refresh(evidence.device, nullcontext())
+            return True
+        return evidence.is_cuda and torch.cuda.is_current_stream_capturing()
 
-    def _refresh(self, device: torch.device, when: AbstractContextManager[None]) -> None:
-        with _updating:
-            state = self._state(device)
-            self._detach_snapshot()
-            with when:
-                rule.refresh(state, *self._layout(device))
-                if self._anchored:
-                    trusted.anchor(state, self._support.layout(device))
+    def _refresh(self, device: torch.device) -> None:
+        state = self._state(device)
+        self._detach_snapshot()
+        rule.refresh(state, *self._layout(device))
+        if self._anchored:
+            trusted.anchor(state, self._support.layout(device))
 
     def _weigh_checked(self, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
         with _updating:
@@ -310,7 +296,7 @@ class Estimator(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(["_steps", "_snapshots", "_timetables", "_vetted"])
+        return super().__getstate__() | {"_steps": None, "_snapshots": None, "_vetted": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_steps": {}})
@@ -327,15 +313,12 @@ class Estimator(nn.Module):
         return twin
 
     def get_extra_state(self) -> Tensor:
-        replays = sum(int(table[0]) for table in self._timetables.values())
-        return Stamp.of(self._mask, self._support, self._schedule.passes + replays).tensor()
+        return Stamp.of(self._mask, self._support, self._schedule.passes).tensor()
 
     def set_extra_state(self, state: Tensor) -> None:
         stamp = Stamp.read(state)
         stamp.support_among(self._mask, self._support)
         self._schedule = _Schedule(self._support.nnz, stamp.passes)
-        for table in self._timetables.values():
-            table[0] = 0
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -7,6 +7,7 @@ import torch
 from kit.trainer import in_memory, loader
 
 from masking_fast._base.errors import InputError
+from masking_fast.backends import rule
 from masking_fast.train.experiment import Experiment
 from masking_fast.train.loop import Loop
 from masking_fast.train.methods import method_class, method_names
@@ -59,6 +60,7 @@ def test_a_capturable_method_takes_its_progress_as_a_tensor(monkeypatch, method)
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("method", CAPTURABLE)
 def test_a_replayed_run_ends_as_an_eager_one(monkeypatch, method):
+    monkeypatch.setattr(rule, "next_refresh", lambda due, nnz: due + 1)  # As a graph refreshes.
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     settings = Settings(method=method, noise="tridiagonal", model="small-cnn", epochs=2, batch_size=16)
     replay, replays = torch.cuda.CUDAGraph.replay, []

@@ -20,7 +20,7 @@ SHARED_BYTES = 48 * 1024  # what any GPU gives a block without being asked
 SLOT_BYTES = dict.fromkeys(["hard", "survey", "dense_forward"], 32 * 1024)  # at most, for a tile's rows
 PRINTF_BYTES = 16  # an assert's values go by the stack
 KERNELS = {"normalise", "survey", "hard", "by_label", "by_class", "dense_forward", "dense_backward"}
-KERNELS |= {"theta_gradient", "structure", "sigmoid", "transpose", "schedule"}
+KERNELS |= {"theta_gradient", "structure", "sigmoid", "transpose"}
 # Each dtype as a template argument, and how many of it a vector holds.
 DTYPES = {"float32": ("If", 4), "bfloat16": ("I13__nv_bfloat16", 8), "float16": ("I6__half", 8)}
 PLAIN, SPANNING = "EELb0ELi1", "EELb1ELi1"
