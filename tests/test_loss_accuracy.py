@@ -59,3 +59,17 @@ def test_a_rare_class_with_clean_labels_is_kept():
     tail, learner = data.made_up().long_tailed(), replace(LEARNER, steps=900)
     expected = training.run(learner, tail, F.cross_entropy, seed=0)[1]
     assert (training.run(learner, tail, mf.MaskingLoss(10), seed=0)[1] > expected - 15).all()
+
+
+def test_the_right_mask_keeps_a_rare_class_whose_label_mostly_comes_from_others():
+    tail, mask = data.made_up().long_tailed(), cases.mask("drawn 2", "right")
+    runs = [
+        training.run(
+            training.LEARNERS["perceptron"],
+            cases.with_noise(tail, "drawn 2", seed),
+            mf.MaskingLoss(mask),
+            seed,
+        )
+        for seed in range(3)
+    ]
+    assert sum(by_class[-1] for _, by_class in runs) / 3 > 15

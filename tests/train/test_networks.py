@@ -89,3 +89,28 @@ def test_a_model_with_5_d_weights_trains():
     classifier = Classifier(model, card, "fp32", 2).train()
     classifier(torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)).sum().backward()
     assert model[2].weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("model", "epochs", "distorts"),
+    [("fast-cnn", 10, False), ("fast-cnn", 30, True), ("tiny-cnn", 30, False)],
+)
+def test_masking_plus_distorts_only_the_student_s_view_in_the_middle_of_a_long_run(model, epochs, distorts):
+    run = Experiment(in_memory(), Settings(method="masking-plus", model=model, epochs=epochs))
+    classifier, method, seen = Classifier(run.model, run.card, "fp32", 4), run.method, []
+    method.epochs = epochs
+    method.prepare(classifier)
+    pixels = torch.randint(256, (4, 8, 8, 3), dtype=torch.uint8, device=classifier.device)
+
+    def look(_, inputs):
+        seen.append(not torch.allclose(inputs[0], classifier.inputs(pixels), atol=1e-3))
+
+    method.plus.teacher.model.register_forward_pre_hook(look)
+    for done in (0.1, 0.6, 1.0):
+        method.loss(classifier, [pixels, pixels], torch.zeros(4).long().to(pixels.device), done)
+    assert seen == [False] * 3
+    classifier.model.register_forward_pre_hook(look)
+    for done, expected in [(0.1, False), (0.6, distorts), (1.0, False)]:
+        seen.clear()
+        method.loss(classifier, [pixels, pixels], torch.zeros(4).long().to(pixels.device), done)
+        assert seen[0] == expected
