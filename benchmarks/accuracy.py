@@ -2,7 +2,8 @@
 
 DATA holds `cifar10` and `cifar100`, as `masking-fast train` reads them, and `cifar10n.csv.gz`, a table with
 the columns path, worst and random1. Each figure is a run with the default recipe. Several share the device,
-each is recorded as it ends, and a recorded one is not repeated.
+each is recorded as it ends, and a recorded one is not repeated. With `--small`, the images are scaled to 16
+pixels and the network is `fast-cnn`, so that a run takes a few minutes of one CPU core.
 """
 
 import csv
@@ -54,6 +55,17 @@ class Run(NamedTuple):
     epochs: int = SHORT
     seed: int = 0
     model: str = "wide-cnn"
+    side: int = 32
+
+
+SmallRun = partial(Run, model="fast-cnn", side=16)
+
+
+def small_chains():
+    yield from ([SmallRun(data, "noisy")] for data in CLEAN)
+    for case in CASES:
+        yield [SmallRun(case, name) for name in ["noisy", *CORRECTIONS, "masking", PLUS]]
+    yield from ([SmallRun("worst", name)] for name in BASELINES)
 
 
 def chains():
@@ -106,7 +118,8 @@ def train(folder, chain):
             if accuracies(folder, run, seed=run.seed):
                 continue
             noise = None if run.case in (*CLEAN, *HUMAN) else run.case
-            settings = Settings(noise=noise, model=run.model, epochs=run.epochs, seed=run.seed)
+            recipe = {"model": run.model, "image_size": run.side, "epochs": run.epochs, "seed": run.seed}
+            settings = Settings(noise=noise, cross_validate=False, **recipe)
             settings = VARIANTS[run.variant].settings(settings, Path(scratch, "noisy"))
             dataset = DATASETS[CASES[run.case] if noise else run.case]
             metrics = train_in(Path(scratch, run.variant), dataset, settings, loader())
@@ -128,17 +141,19 @@ def accuracies(folder, run, **only):
     ]
 
 
-def print_table(folder):
+def print_table(folder, run_of=Run):
     def cell(run):
         return f"{mean(found):.1f}" if (found := accuracies(folder, run)) else ""
 
     print_head("method", "epochs", *CASES)
     short = ["noisy", *BASELINES, *CORRECTIONS, "masking", PLUS]
     for epochs, names in {SHORT: short, LONG: [PLUS]}.items():
-        for name in names:
-            print_row(f"`{name}`", epochs, *(cell(Run(case, name, epochs)) for case in CASES))
-        print_row("`clean`", epochs, *(cell(Run(data, "noisy", epochs)) for data in CASES.values()))
-    print(f"\nfast-cnn on clean CIFAR-10: {cell(Run('cifar10', 'noisy', model='fast-cnn'))}")
+        for name in [*names, "clean"]:
+            cases, variant = (CASES.values(), "noisy") if name == "clean" else (CASES, name)
+            if any(cells := [cell(run_of(case, variant, epochs)) for case in cases]):
+                print_row(f"`{name}`", epochs, *cells)
+    if default := cell(Run("cifar10", "noisy", model="fast-cnn")):
+        print(f"\nfast-cnn on clean CIFAR-10: {default}")
 
 
 def run(folder, device, jobs=8):
@@ -159,12 +174,13 @@ def main(
     data: Path,
     out: Path = Path("build/accuracy"),
     jobs: Annotated[int, typer.Option(help="Runs at a time. With 0, the recorded ones are reported.")] = 8,
+    small: bool = False,
 ):
     if jobs:
         out.mkdir(parents=True, exist_ok=True)
         read_data(data)
-        train_all(out, list(chains()), jobs)
-    print_table(out)
+        train_all(out, list(small_chains() if small else chains()), jobs)
+    print_table(out, SmallRun if small else Run)
 
 
 if __name__ == "__main__":

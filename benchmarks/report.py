@@ -5,8 +5,8 @@ from benchmarks.cases import (
     CHUNKED,
     CHUNKED_COMPACT,
     COMPILED,
-    COMPILED_CROSS_ENTROPY,
     COPY,
+    CROSS_ENTROPIES,
     CROSS_ENTROPY,
     DENSE,
     EAGER,
@@ -18,20 +18,16 @@ from benchmarks.cases import (
 
 # A column is one contestant, or a title and those whose best it shows.
 SAME_MATHS = "same maths", EAGER, COMPILED
-PEERS = (CROSS_ENTROPY, COMPILED_CROSS_ENTROPY, SAME_MATHS, DENSE, COPY, ("function", OURS), MODULE_COMPILED)
-HEAD_PEERS = (
-    CROSS_ENTROPY,
-    COMPILED_CROSS_ENTROPY,
-    (CHUNKED, CHUNKED, CHUNKED_COMPACT),
-    UNFUSED,
-    ("function", OURS),
-)
+PLAIN = CROSS_ENTROPY, *CROSS_ENTROPIES
+PEERS = (PLAIN, SAME_MATHS, DENSE, COPY, ("function", OURS), MODULE_COMPILED)
+HEAD_PEERS = (PLAIN, (CHUNKED, CHUNKED, CHUNKED_COMPACT), UNFUSED, ("function", OURS))
 CASE_COLUMNS = ["op", "mask", "dtype", "B × C"]
 
 SPEED_LEGEND = """\
 Forward and backward. "ours" is `MaskingLoss` with its learning, or for an op that it lacks, our function.
-Each ratio is that contestant's time over ours, so above 1 ours is faster. "same maths" is the better of eager
-and compiled PyTorch, "dense" is `softmax(z) @ T`, and "function" is `masking_loss` or the op named."""
+Each ratio is that contestant's time over ours, so above 1 ours is faster. "cross-entropy" and "same maths"
+are the better of eager and compiled PyTorch, "dense" is `softmax(z) @ T`, and "function" is `masking_loss` or
+the op named."""
 HEAD_LEGEND = """\
 "ours" is `MaskingLoss.fused` with a bias, and "function" is `linear_masking_loss` with the gradient of θ.
 Cross-entropy and "unfused", which is `masking_loss`, follow `F.linear`. `F.linear_cross_entropy` has the

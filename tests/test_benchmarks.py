@@ -8,7 +8,7 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from benchmarks import cases, contestants, ours, plot, report, targets
+from benchmarks import cases, contestants, ours, pages, plot, report, targets
 from benchmarks.card import cases as card_cases
 from benchmarks.card import report as card_report
 from benchmarks.card import tuning
@@ -79,6 +79,18 @@ def test_the_report_and_the_picture(tmp_path):
     assert (text.count("**met**"), text.count("**MISSED**")) == (5, 1)
     plot.draw(results_with(), tmp_path / "results.png")
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_the_manual_shows_what_was_measured(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == pages.filled(text), "run python -m benchmarks.pages"
+
+
+def test_a_page_gets_the_rows_and_columns_that_it_asks_for():
+    request = "<!-- table: real.md; columns: labels | wrong as errors; rows: TREC -->\n"
+    table = "| labels | errors |\n| --- | --- |\n| TREC | 47% |\n"
+    assert pages.filled(f"{request}| stale |\n\n| other |\n") == f"{request}{table}\n| other |\n"
 
 
 def test_each_target_on_a_gpu_is_missed_by_its_own_figure():

@@ -49,7 +49,7 @@ def quality(file):
         both = truth.nnz + proposed.nnz - (truth | proposed).nnz - classes
         proposal = f"{both / (proposed.nnz - classes):.2f} / {both / (truth.nnz - classes):.2f}"
     print_row(
-        file.stem,
+        f"`{file.stem}`",
         f"{wrong.mean():.1%}",
         f"{ours[0]:.3f}",
         f"{best[0]:.3f}",

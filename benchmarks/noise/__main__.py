@@ -51,9 +51,8 @@ def real(tables: Path, features: Path, seeds: int = 3, cleanlab: bool = True, tr
     scorer = partial(methods.scorer, learner, seeds=range(seeds))
     peers = {"GCE": methods.generalised_cross_entropy, "true transition": methods.true_transition}
     peers, cleanlab = ({}, False) if true_labels else (peers, cleanlab)
-    print_head(
-        "labels", "wrong", "cross-entropy", "`MaskingLoss`", "`MaskingPlus`", *peers, *["cleanlab"] * cleanlab
-    )
+    others = *peers, *["cleanlab"] * cleanlab, "true labels"
+    print_head("labels", "wrong", "cross-entropy", "`MaskingLoss`", "`MaskingPlus`", *others)
     for name in data.REAL_SETS:
         given = data.real(name, tables, features)
         given = training.with_true_labels(given) if true_labels else given
@@ -63,6 +62,7 @@ def real(tables: Path, features: Path, seeds: int = 3, cleanlab: bool = True, tr
         cells += map(score, peers.values())
         if cleanlab:
             cells.append(scorer(partial(training.cleaned_by_cleanlab, learner, given))(methods.cross_entropy))
+        cells.append(scorer(lambda _, given=given: training.with_true_labels(given))(methods.cross_entropy))
         print_row(f"`{name}`", f"{(given.given != given.true).double().mean():.0%}", plain, *cells)
 
 

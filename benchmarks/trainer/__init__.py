@@ -1,1 +1,1 @@
-"""The figures of docs/trainer-speed.md. Each module but `turns` is a command."""
+"""The figures of docs/speed.md. Each module but `turns` is a command."""
