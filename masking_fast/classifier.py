@@ -25,21 +25,23 @@ _FLOATS = [np.float32, np.float64]
 
 
 class MaskingClassifier(ClassifierMixin, BaseEstimator):
-    """Logistic regression under `MaskingLoss`. It centres the features, and scales them all by one factor.
+    """Logistic regression under `MaskingLoss`, as a scikit-learn estimator for dense or sparse features.
+
+    It centres the features and scales them all by one factor, so standardise columns of different units
+    first. All folds train at once on the CPU, in `4 · (cv + 1) · features · classes` floats.
 
     Args:
-        mask: the flips that are held possible. Its classes are matched by name or, if it has no names, taken
-            in the order of `classes_`. With none, any flip is possible.
-        penalty: the weight of |W|² beside the summed loss. With none, cross-validation chooses it.
+        mask: the flips that you expect. Its classes are matched by name, or else in the order of `classes_`.
+        penalty: the weight of `‖W‖²` beside the summed loss. By default cross-validation chooses it.
         cv: the number of folds.
-        max_iter: the number of Adam steps in each fit. With none, it suits the number of rows.
-        random_state: decides the folds and the batches.
+        max_iter: the Adam steps of each fit, by default 150 to 600.
+        random_state: the seed of the folds and the batches.
 
     Attributes:
-        classes_, coef_, intercept_: as in `LogisticRegression`, but with a row for each class even of two.
+        classes_, coef_, intercept_: as in `LogisticRegression`, but two classes get two rows.
         penalty_, n_iter_: as given, or as chosen.
-        transition_: how the labels flip, in the order of `classes_`.
-        findings_: `audit_labels` of each row's out-of-sample scores. Its class numbers index `classes_`.
+        transition_, findings_: the learned `Transition`, and the `Findings` from each row's out-of-sample
+            scores. Their class numbers index `classes_`.
     """
 
     classes_: np.ndarray
@@ -64,7 +66,7 @@ class MaskingClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any, checked: Any = None) -> "MaskingClassifier":
-        """`checked` is as long as `y`: the true class where someone has verified it, else None or NaN."""
+        """`checked` is as long as `y`: the true class where a person has verified it, else None or NaN."""
         if not isinstance(self.cv, numbers.Integral) or self.cv < 2:
             raise ValueError(f"cv must be a number of folds from 2, got {self.cv!r}")
         penalty = self.penalty

@@ -78,7 +78,7 @@ Model = Annotated[
 Pretrained = Annotated[bool | None, _model("Start from the model's published weights.", default=RECIPE)]
 ImageSize = Annotated[int | None, _model("Side of the input in pixels.", default=RECIPE)]
 Epochs = Annotated[int | None, _training("Passes over the training images.", default=RECIPE)]
-BatchSize = Annotated[int | None, _training("Images in one pass of one process.", default=RECIPE)]
+BatchSize = Annotated[int | None, _training("Images in one batch of one process.", default=RECIPE)]
 Precision = Annotated[str | None, _running(_one_of("precision"), default="the device's fastest")]
 Compile = Annotated[bool, _running("Run the model through torch.compile.")]
 SampleColumn = Annotated[str | None, _data("The column of a table that names the samples.", metavar="NAME")]
@@ -99,7 +99,7 @@ def train(
     config: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="TOML settings, which flags overrule.", callback=_read_config, is_eager=True
+            metavar="FILE", help="Read options from TOML. Flags win.", callback=_read_config, is_eager=True
         ),
     ] = None,
     labels: Annotated[str | None, _data("Train on this table of path,label.", metavar="FILE")] = None,
@@ -108,9 +108,7 @@ def train(
     checked: Annotated[
         str | None, _data("Learn from these verified labels too: a table of sample,true.", metavar="FILE")
     ] = None,
-    clean_train: Annotated[
-        bool, _data("Take a clean_train split for checked labels.")
-    ] = Settings.clean_train,
+    clean_train: Annotated[bool, _data("Use a clean_train split as checked labels.")] = Settings.clean_train,
     noise: Annotated[str | None, _data("Corrupt the training labels: tridiagonal, column or block.")] = None,
     train_limit: TrainLimit = None,
     flip: Annotated[bool, _data("Mirror training images. Turn it off for digits and text.")] = Settings.flip,
@@ -122,7 +120,9 @@ def train(
     taxonomy: Annotated[
         str | None, _method("Allow flips between the siblings in this file.", metavar="FILE")
     ] = None,
-    taxonomy_depth: Annotated[int | None, _method("2 allows cousins too, and so on.", default="1")] = None,
+    taxonomy_depth: Annotated[
+        int | None, _method("With --taxonomy, 2 allows cousins too.", default="1")
+    ] = None,
     estimate: Annotated[
         str | None,
         _method(f"How a noisy run estimates the transition. {_one_of('estimate')}", default="the method's"),
@@ -149,7 +149,7 @@ def train(
     image_size: ImageSize = None,
     epochs: Epochs = None,
     batch_size: BatchSize = None,
-    accumulate: Annotated[int, _training("Passes whose gradients make one step.")] = Settings.accumulate,
+    accumulate: Annotated[int, _training("Batches whose gradients make one step.")] = Settings.accumulate,
     optimizer: Annotated[str | None, _training(_one_of("optimizer"), default=RECIPE)] = None,
     learning_rate: Annotated[
         float | None, _training("Peak learning rate.", "--learning-rate", "--lr", default=RECIPE)
@@ -158,10 +158,10 @@ def train(
         float | None, _training("SGD's momentum, or AdamW's first beta.", default=RECIPE)
     ] = None,
     weight_decay: Annotated[
-        float | None, _training("Of weights, not biases or gains.", default=RECIPE)
+        float | None, _training("Decay of weights, not of biases or gains.", default=RECIPE)
     ] = None,
     schedule: Annotated[str | None, _training(_one_of("schedule"), default=RECIPE)] = None,
-    seed: Annotated[int, _training("Fixes the noise, weights and batches.")] = Settings.seed,
+    seed: Annotated[int, _training("Seed of the noise, weights and batches.")] = Settings.seed,
     precision: Precision = None,
     compile: Compile = Settings.compile,
     cuda_graph: Annotated[
@@ -194,7 +194,7 @@ def predict(
         Path | None, typer.Option(metavar="FILE", help="The table to write.", show_default="printed")
     ] = None,
     top_k: Annotated[int, typer.Option(min=1, help="How many classes to give for each sample.")] = 1,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Samples in one pass.")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Samples in one batch.")] = None,
     workers: Annotated[
         int | None,
         typer.Option(min=0, max=1024, help="Processes that decode images.", show_default="one for each core"),
@@ -221,9 +221,10 @@ def reproduce(
         typer.Option(help="Folder for runs, table and curves.", show_default="runs/EXPERIMENT-BUDGET"),
     ] = None,
     budget: Annotated[str, typer.Option(help="small, for a CPU, or paper.")] = "small",
-    seeds: Annotated[int, typer.Option(help="Runs of each method.")] = 3,
+    seeds: Annotated[int, typer.Option(help="Number of runs of each method.")] = 3,
     only: Annotated[
-        list[str] | None, typer.Option("--method", help="Run only this one. Repeatable.", show_default="all")
+        list[str] | None,
+        typer.Option("--method", help="Run only this method. Repeatable.", show_default="all"),
     ] = None,
     train_limit: TrainLimit = None,
     model: Model = None,
@@ -259,7 +260,7 @@ def audit(
         str, typer.Option(help="The model's loss: cross-entropy or masking.")
     ] = "cross-entropy",
     classes: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="One name a line, in the logits' order.")
+        Path | None, typer.Option(metavar="FILE", help="Class names in the logits' order, one a line.")
     ] = None,
     data: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where the table's images are, for the report.")

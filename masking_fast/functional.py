@@ -24,16 +24,20 @@ def masking_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Minus the ELBO, with the shapes, targets and arguments of `F.cross_entropy`.
+    """Minus the ELBO. With the identity mask and `structure_weight=0` it equals `F.cross_entropy`.
+
+    Gradients of any order reach the logits, `transition_logits`, a tensor `leak`, soft targets and `weight`.
+    A label that cannot occur has a loss of `+inf` and no gradient, unless its soft target is 0. A target out
+    of range raises `IndexError`, or on a GPU a device-side assert. Inputs are never written.
 
     Args:
         logits: `[C]` or `[B, C, ...]`, over the true classes.
         target: the given labels, as class numbers or as probabilities in the shape of `logits`.
-        transition_logits: `[nnz]`, or `[B, nnz]` for one transition per sample: one value for each cell of
-            the support, in row-major order. The transition is their softmax over each row's cells.
-        mask: the flips that are held possible.
+        transition_logits: one value for each cell of the support, in row-major order: `[nnz]`, or `[B, nnz]`
+            for one transition per sample. The transition is their softmax within each row.
+        mask: the flips that you expect.
         support: the cells that are stored, if more than the mask's.
-        leak: the share of labels that are drawn uniformly. A tensor may take a gradient.
+        leak: the share of labels that are drawn uniformly.
         alpha, beta: the threshold and the width of the tempered sigmoid.
         structure_weight: the weight of the structure term.
         weight, ignore_index, reduction, label_smoothing: as in `F.cross_entropy`.
@@ -92,7 +96,7 @@ def masked_elbo(
     beta: float = 0.005,
     structure_weight: float = 1e-3,
 ) -> Tensor:
-    """Each sample's ELBO: `ln P(given label | x) - structure_weight * K(s)`. See `masking_loss`."""
+    """Each sample's ELBO: `ln P(given label | x) - structure_weight * K(s)`. No target is ignored."""
     model = transition_logits, mask, support, leak, alpha, beta, structure_weight
     return checks.like_rows(run(_elbo(logits, target, *model, sign=-1.0)), logits)
 
@@ -100,7 +104,7 @@ def masked_elbo(
 def transition_product(
     logits: Tensor, transition_logits: Tensor, mask: Mask, *, leak: float | Tensor = 0.0
 ) -> Tensor:
-    """`ln P(given label | x)` for every label, in the shape of `logits`. See `masking_loss`."""
+    """`ln P(given label | x)` for every label, in the shape of `logits`."""
     device = checks.floats("logits", logits).device
     layout = checks.layout_of("mask", mask, device)
     rows = checks.logit_rows(planes.classes_last(logits), layout.classes)

@@ -22,7 +22,7 @@ class TopK(NamedTuple):
 
 
 class LinearMaskingLoss(Criterion):
-    """`nn.Linear(in_features, C)` and then `MaskingLoss(mask)`, with no tensor of all the logits.
+    """`nn.Linear(in_features, C)` and `MaskingLoss(mask)` in one module, which never holds all the logits.
 
     The head is `self.linear`: give its parameters to the optimiser. Other keywords are `MaskingLoss`'s.
     """
@@ -47,15 +47,15 @@ class LinearMaskingLoss(Criterion):
         return self._fused(input, self.linear.weight, self.linear.bias, target, checked)
 
     def topk(self, features: Tensor, k: int = 1) -> TopK:
-        """The likeliest true classes, by `P(true class | input)`."""
+        """`(probabilities, classes)` of the `k` likeliest true classes, each `[..., k]`."""
         return self._likeliest(features, None, k)
 
     def posterior(self, features: Tensor, target: Tensor, k: int = 1) -> TopK:
-        """The likeliest true classes, by `P(true class | input, given label)`."""
+        """Like `topk`, but it also takes the given label into account."""
         return self._likeliest(features, target, k)
 
     def to_linear(self) -> nn.Linear:
-        """A copy of the head, which gives the logits of the true classes with no need of this library."""
+        """A copy of the head as a plain `nn.Linear`, for serving."""
         return copy.deepcopy(self.linear)
 
     @torch.no_grad()

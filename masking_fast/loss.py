@@ -194,25 +194,31 @@ class Criterion(Estimator):
 
 
 class MaskingLoss(Criterion):
-    """Cross-entropy for noisy labels: the loss of the given labels under a transition that it learns.
+    """Cross-entropy for noisy labels. It learns how often each label flips, and corrects for that.
 
-    It has no parameters. Like BatchNorm it keeps its state in buffers, and in `train()` mode it improves
-    them in each backward pass. Score clean validation data with plain cross-entropy.
+    It has no parameters. Its state is in float32 buffers, which follow the logits to their device. In
+    `train()` mode it learns once from each forward pass, during `backward()`. Loss scaling, class weights,
+    and ignored or non-finite rows do not affect what it learns. Loading the state of another mask is refused.
 
     Args:
-        mask: the flips that are expected: a belief that data can overrule. With the classes' number or
-            names instead, the flips are found from the data alone.
-        transition: a start value, as a `Transition` or a `[C, C]` matrix whose rows are true classes.
-        learn: if false, the transition stays as given, and no leak is added to it.
-        support: the cells to store. Up to 100 classes they are all, and beyond that the mask's.
-            `support=mask` rules out every other flip.
-        process_group, sync: where torch.distributed is set up, the ranks of this group learn together.
-        structure_weight: the weight of the structure term in the value returned. It changes no gradient.
+        mask: a `Mask` of the flips that you expect. With no mask, give the number or the names of the
+            classes.
+        transition: the start value, as a `Transition` or a `[C, C]` matrix whose rows are true classes.
+        learn: if false, the transition stays as given, with no added leak. This is F-correction.
+        support: the flips that are stored and can be learned. By default that is all of them up to 100
+            classes. With more classes, or a fixed `transition`, it is the mask. `support=mask` forbids every
+            other flip.
+        process_group, sync: the ranks that learn together, by default all. With `sync=False` each learns
+            alone.
+        structure_weight: the weight of the structure term in the returned value. It changes no gradient.
         weight, ignore_index, reduction, label_smoothing: as in `nn.CrossEntropyLoss`.
     """
 
     def forward(self, input: Tensor, target: Tensor, checked: Tensor | None = None) -> Tensor:
-        """`checked` is like `target`: the true class where someone has verified it, else `ignore_index`."""
+        """The loss of the given labels, with the shapes of `nn.CrossEntropyLoss`.
+
+        `checked` holds the true class where a person has verified it, and `ignore_index` elsewhere.
+        """
         if checked is not None:
             unchecked = partial(MaskingLoss.forward, self, input)
             return self._with_checked(target, checked, unchecked, partial(self._cross_entropy, input))

@@ -26,9 +26,9 @@ _CPU = torch.device("cpu")
 
 
 class Mask:
-    """The flips `true -> given` that are possible: a sparse, immutable set of cells with the diagonal in it.
+    """The flips `true -> given` that are possible. It is sparse and immutable, and always has the diagonal.
 
-    Build one with a class method. Wherever `classes` is asked for, give a count or a list of names.
+    Build one with a class method, where `classes` is a count or a list of names. `a | b` is the union.
     """
 
     def __init__(self, layout: Layout, names: tuple[str, ...] | None) -> None:
@@ -74,9 +74,9 @@ class Mask:
     def from_groups(
         cls, group_of_each_class: Iterable[Hashable] | Mapping[str, Hashable], classes: Classes | None = None
     ) -> "Mask":
-        """Flips within each group. A mapping from class names to groups also names the classes.
+        """Flips within each group. Give a list of groups, or a mapping from class names to groups.
 
-        A class whose group is NaN, as a table leaves a blank, has no flips.
+        A class whose group is NaN has no flips.
         """
         groups: Any = group_of_each_class
         _refuse_set("group_of_each_class", groups)
@@ -99,10 +99,10 @@ class Mask:
 
     @classmethod
     def from_taxonomy(cls, taxonomy: Taxonomy, classes: Classes | None = None, *, depth: int = 1) -> "Mask":
-        """Flips between siblings, or with `depth=2` cousins too, and so on.
+        """Flips between siblings. `depth=2` adds cousins, and so on.
 
-        `taxonomy` maps each node to its parent, and its classes are by default its leaves. Or it gives each
-        class's ancestors from the root down, as a list or as a mapping from class names.
+        `taxonomy` maps each node to its parent, and then the classes are by default its leaves. Or it gives
+        each class's ancestors from the root down, as a list or as a mapping from class names.
         """
         count, names = (None, None) if classes is None else _read_classes(classes)
         wanted = None if count is None else names or range(count)
@@ -161,7 +161,7 @@ class Mask:
 
     @classmethod
     def from_file(cls, path: str | PathLike[str], classes: Classes | None = None) -> "Mask":
-        """Pairs, groups or a matrix, by class name. `classes` gives their order, which is the logits'."""
+        """Reads a mask file. Pass `classes` in the order of your logits."""
         count, names = (None, None) if classes is None else _read_classes(classes)
         known = None if count is None else list(names or map(str, range(count)))
         found, pairs, groups = mask_files.read(Path(path), known)
@@ -169,12 +169,13 @@ class Mask:
         return cls.from_pairs(pairs, classes) if groups is None else cls.from_groups(groups, classes)
 
     def to_file(self, path: str | PathLike[str]) -> None:
-        """Writes pairs. Each class is first paired with itself, which keeps the order of the classes."""
+        """Writes a mask file of pairs. Every rank of a job may call it at once."""
         content = mask_files.pairs(self.indices(), self._names or range(self.num_classes))
         write_whole(Path(path), content, writer=uuid.uuid4().hex)  # Every rank of a job may call this.
 
     @property
     def num_classes(self) -> int:
+        """The number of classes."""
         return self._layouts[_CPU].classes
 
     @property

@@ -8,6 +8,17 @@ loss      = (1 − ramp) · MaskingLoss + ramp · cross-entropy(target)
 Class y's balance is (expected / assigned) ^ BALANCE: its recent posteriors summed without sharpening, over
 the same with it. Where few labels are doubted, the teacher's own mistakes are most of that doubt. So there
 the last term is not sharpened, and the given label keeps a share of the target.
+
+The reasons for the parts:
+
+- The teacher sees another view, since a model that judges its own view confirms its own mistakes.
+- Sharpening lets a sure teacher overrule a label, so a doubted sample is learned as an unlabelled one.
+- The posterior favours the flips that really happen.
+- Balance keeps each class's share of the targets, however uneven the classes are.
+- Sureness is the posterior's largest value. Where teacher and label disagree, neither is trusted much.
+- The agreement term slows memorising.
+
+A step makes one small collective beyond MaskingLoss's, and the teacher's own if it has SyncBatchNorm.
 """
 
 from collections.abc import Callable
@@ -37,12 +48,15 @@ TINY = 1e-30
 
 
 class MaskingPlus(nn.Module):
-    """The loss of `masking-plus`. It holds an averaged copy of the model, and nothing for each sample.
+    """`MaskingLoss` with a teacher, which keeps a long run from memorising its wrong labels.
+
+    The teacher is a moving average of the model's weights. `state_dict()` includes it. A copy or a pickle of
+    this module works only if it is made together with the model.
 
     Args:
-        model: what is trained. It gives logits, or an output that holds them under the name `logits`.
-        mask: the flips that are held possible. With the classes' number or names instead, any flip is.
-        transition, weight, ignore_index, reduction, label_smoothing, process_group, sync: as in
+        model: the model in training. It returns logits, or an output with the field `logits`. It may be
+            compiled, in DDP or 16-bit. It is deep-copied, so run any lazy layers first.
+        mask, transition, weight, ignore_index, reduction, label_smoothing, process_group, sync: as in
             `MaskingLoss`.
     """
 
@@ -90,15 +104,18 @@ class MaskingPlus(nn.Module):
         progress: float | Tensor | None = None,
         checked: Tensor | None = None,
     ) -> Tensor:
-        """The loss of the given labels, as `MaskingLoss` gives it, with the gradient of the recipe.
+        """Returns the value of `MaskingLoss`, with the gradient of the teacher's targets.
+
+        In `eval()` mode it is plain `MaskingLoss`, and needs only the first two arguments.
 
         Args:
             logits, target, checked: as in `MaskingLoss`.
-            other_view: the teacher's input, which is the same samples under a mild augmentation or none.
-                It is the model's one argument, a mapping of its keyword arguments, or a function that
-                takes the teacher and returns its logits. Only training needs it and `progress`.
-            progress: the share of training that is over. As a tensor on the device, it lets one CUDA graph
-                serve the whole run.
+            other_view: the same samples for the teacher, under a mild augmentation or none. Give the model's
+                one argument, or a mapping of its keyword arguments, such as a tokenizer's batch. Logits of
+                `[B, T, C]` are flattened or transposed to match yours. For anything else, give a function
+                from the teacher to its logits. Tokens and pixels must line up in the two views.
+            progress: the share of training that is over, from 0 to 1. For a CUDA graph, pass a 0-d tensor on
+                the GPU.
         """
         if checked is not None:
             unchecked = partial(MaskingPlus.forward, self, logits, other_view=other_view, progress=progress)
@@ -129,7 +146,7 @@ class MaskingPlus(nn.Module):
         return self.criterion.transition()
 
     def learned_mask(self) -> Mask:
-        """The flips that are common among recent sure samples, for a person to review."""
+        """The flips that the data has shown to be common, as a `Mask` for a person to review."""
         return self.criterion.learned_mask()
 
     def _rehearse(self, logits: Tensor, other_view: Any) -> None:

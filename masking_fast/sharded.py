@@ -1,4 +1,12 @@
-"""`LinearMaskingLoss` with its head split by class across ranks."""
+"""`LinearMaskingLoss` with its head split by class across ranks.
+
+Every rank keeps the whole transition, and learns from all ranks' rows. A step makes four matrix products, and
+waits for the host to learn the ranks' batch sizes. Beyond the features and their gradient, ranks exchange 2·k
++ 4 numbers for a row whose label has k sources.
+
+Each rank holds 16·D·C / ranks bytes for its head under AdamW, and 8·rows·C / ranks for a chunk of logits. The
+transition is not split: it takes 40·(nnz + C) bytes, and about ten floats a cell more during a step.
+"""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,11 +29,11 @@ if TYPE_CHECKING:
 
 
 class ShardedLinearMaskingLoss(Criterion):
-    """Each rank gives its own rows and gets their loss, with the gradients that DDP would give it.
+    """`LinearMaskingLoss` with its head split by class over the ranks of a one-dimensional `mesh`.
 
-    The parameters of `self.linear` are DTensors, sharded by class over the one-dimensional `mesh`; keep them
-    out of DDP, and in a parameter group of their own. Every rank must make the same calls. Other keywords are
-    `MaskingLoss`'s, except `process_group` and `sync`.
+    Each rank passes its own rows, and gets their loss and the gradients that DDP would give. Ranks may bring
+    different numbers of rows, but must make the same calls. Targets are class numbers, with no smoothing.
+    Other keywords are `MaskingLoss`'s, except `process_group` and `sync`.
     """
 
     def __init__(

@@ -12,9 +12,9 @@ _SUM_TOLERANCE = 0.01  # lets through a matrix that was printed with two or thre
 
 
 class Transition:
-    """`P(given | true) = (1 - leak) * s[true, given] + leak / C`, where each row of `s` sums to 1.
+    """How often each flip happens: `P(given | true) = (1 - leak) * s[true, given] + leak / C`.
 
-    `values` holds `s` on the cells of `support`, in the order of `support.indices()`.
+    `values` holds `s` in the order of `support.indices()`. Each row of `s` must sum to 1 within 0.01.
     """
 
     def __init__(self, support: Mask, values: Tensor, leak: float = 0.0) -> None:
@@ -65,10 +65,9 @@ class Transition:
         return Transition(support, values, self.leak)
 
     def carried_to(self, mask: Mask | Classes) -> "Transition":
-        """A start for another mask, or for other classes, which keep their flips.
+        """A start value for another mask, or for other classes, which are matched by name or else by number.
 
-        Classes are matched by name where both sides have names, and otherwise by number. The rate of a flip
-        that is dropped goes to the class's own label. A new class starts with no flips.
+        A dropped flip's rate goes to the class's own label. A new class starts with no flips.
         """
         target = mask if isinstance(mask, Mask) else Mask.identity(mask)
         count, old_names, new_names = target.num_classes, self.support.classes, target.classes

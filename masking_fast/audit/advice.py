@@ -14,10 +14,15 @@ from masking_fast.sparse.rates import RARE, common_flips, interval
 
 @dataclass(frozen=True)
 class Advice:
-    """One item for each cell of `cells`, which is the mask that was given and the flips to add to it.
+    """Which flips to add to a mask, and which to drop. Each tensor has an item for each cell of `cells`.
 
-    `rate` is the share of a true class's sure samples that have the label, and lies between `low` and `high`
-    with about 95% confidence. `samples` is how many such samples the class is worth.
+    Attributes:
+        cells: the mask that was given, with the flips to add.
+        rate, low, high: how often the flip happens, with Wilson's 95% interval.
+        samples: how many samples of the true class that rate rests on.
+        add: the rate is at least 6%, surely above 3%, and rests on about three flips or more. From a model's
+            outputs, it must also be near half the rate of its class's commonest flip, or above.
+        drop: the rate is surely below 3%, which takes at least 130 samples.
     """
 
     cells: Mask
@@ -30,7 +35,7 @@ class Advice:
 
     @property
     def mask(self) -> Mask:
-        """With the advice taken. If no mask was given, this is the proposal."""
+        """The mask with the advice taken. If no mask was given, this is the proposal."""
         return Mask.from_pairs(
             self.cells.indices().T[~self.drop], self.cells.classes or self.cells.num_classes
         )
@@ -47,7 +52,7 @@ class Advice:
 
 
 def advise_from_trusted(true: Any, given: Any, mask: Mask | Classes) -> Advice:
-    """From samples whose true class is known. Give a mask for advice, or classes for a proposal."""
+    """`Advice` from samples whose true class is known. Give a mask, or the classes to have one proposed."""
     mask = mask if isinstance(mask, Mask) else Mask.identity(mask)
     true, given = (
         class_numbers(name, x, len(true), mask.num_classes) for name, x in (("true", true), ("given", given))

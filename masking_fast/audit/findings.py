@@ -1,4 +1,14 @@
-"""The audit itself."""
+"""The audit: from a model's outputs and the given labels to `Findings`.
+
+1. One pass keeps each sample's given label and its nine likeliest other classes (shortlist.py), so memory
+   grows with N, and not with N·C.
+2. Row y of the transition is the histogram of the labels of the samples that are most surely y (flips.py).
+3. A model trained with cross-entropy predicts the given label, q = p @ T. undo.py recovers p, which
+   sharpens step 2. The two steps take turns until the transition settles.
+4. A sample's score is 1 − P(true class = label | input, label).
+5. If some checked rows form a random sample (sampling.py), they calibrate the scores (calibration.py) and
+   measure the share of wrong labels (share.py).
+"""
 
 import math
 import numbers
@@ -27,13 +37,17 @@ MOST_ROUNDS, SETTLED = 3, 0.005
 
 @dataclass(frozen=True)
 class Findings:
-    """`given`, `suggested` and `score` have an item for each sample, in the order of the outputs.
+    """What `audit_labels` returns. Samples count in the order of the flattened labels.
 
-    `score` is the chance that the given label is wrong, and `suggested` the likeliest other class.
-    Labels of several axes count as flattened. Padding has a score of 0, and -100 for both classes.
-    `checked` is the true class where it is known, and -100 elsewhere. Such a row's score is 0 or 1.
-    `sample` has the checked rows that were taken for a random sample, and `counts` the rate of every flip.
-    `disagreement` is the share of the labels that are not the model's likeliest class.
+    Attributes:
+        score: for each sample, the chance that its label is wrong. It is 0 or 1 once checked, and 0 for
+            padding.
+        given, suggested, checked: for each sample, its label, the likeliest other class and the verified
+            class, or -100.
+        transition, advice, wrong_share: a `Transition`, an `Advice` and a `WrongShare`.
+        sample: the checked rows that count as a random sample.
+        counts: the rate of every flip that was seen.
+        disagreement: the share of labels that are not the model's likeliest class.
     """
 
     transition: Transition
@@ -55,10 +69,9 @@ class Findings:
         return rows[self.given[rows] != PADDING]
 
     def to_check(self, n: int = share.ROWS_TO_CHECK) -> Tensor:
-        """The `n` unchecked rows that are most worth a person's time, or all of them if they are fewer.
+        """The next `n` rows for a person to check: a random sample that favours doubtful and rare labels.
 
-        They are a random sample that favours doubtful and rare labels, so they both measure the share of
-        wrong labels and teach a model. Check them from the first on, and record the right labels too.
+        Check them in order, and record the right labels too.
         """
         if not isinstance(n, numbers.Integral) or n < 0:
             raise InputError(f"n must be a whole number from 0, got {n!r}")
@@ -76,18 +89,18 @@ def audit_labels(
     classes: Classes | None = None,
     checked: Any = None,
 ) -> Findings:
-    """Finds how labels flip, which flips a mask should allow, and which labels are wrong.
+    """Finds which labels are wrong, how labels flip, and which flips a mask should allow.
 
     Args:
-        outputs: `[N, C]` logits or probabilities, best from a model that has not trained on these samples.
-            An array may be memory-mapped: it is read once, a few rows at a time.
-            With labels of several axes, they are `[B, C, …]` or `[B, …, C]`.
-        labels: the `[N]` given labels, as class numbers or names. -100 marks padding.
-        mask: the flips that are held possible. With none, the advice proposes one.
+        outputs: logits or probabilities, which may be percentages or sum to 255. They are `[N, C]`, or for
+            tokens and pixels `[B, C, …]` or `[B, …, C]`. A logit of `-inf` rules its class out. A
+            memory-mapped array is read once, a few rows at a time.
+        labels: the given labels, as class numbers or names. -100 marks padding.
+        mask: the flips that you expect. With none, the advice proposes a mask.
         trained_with: `"masking"` if the model predicts the true class, and not the given label.
-        classes: their names, unless the mask has them.
-        checked: like `labels`, the true class where someone has verified it, and `None`, NaN or -100
-            elsewhere. The model must not have trained on a row's checked class before scoring that row.
+        classes: the class names, unless the mask has them.
+        checked: like `labels`, the true class where a person has verified it, and `None`, NaN or -100
+            elsewhere. The outputs must come from a model that has not trained on these answers.
     """
     require_known("trained_with", trained_with, (CROSS_ENTROPY, MASKING))
     if not hasattr(outputs, "shape") or hasattr(outputs, "to_numpy"):

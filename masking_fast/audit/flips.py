@@ -31,8 +31,9 @@ class Voters(NamedTuple):
     def of(cls, beliefs: Shortlist, classes: int) -> "Voters":
         """A class's surest samples vote for it, the less the lower they rank. Ties rank alike.
 
-        A sample votes only where it comes nearest to a class's surest. Otherwise a common class's samples,
-        which all give a rare class the chance of their flip to it, would outvote the rare class's own.
+        Each sample votes for one class: the one where its probability is closest to that class's highest.
+        Otherwise a common class's samples, which all give a rare class the chance of their flip to it, would
+        outvote the rare class's own.
         """
         true, chance = beliefs.classes.flatten(), beliefs.probabilities.flatten()
         size = true.bincount(chance, classes)

@@ -2,6 +2,11 @@
 
 Every row has a fixed random number u. It is offered for checking in the order of u / worth, so the first rows
 of that order are a random sample in which a row's chance is proportional to its worth (priority sampling).
+
+The checked rows count as a sample if they are the first rows on offer, whatever else was checked. They also
+count if they are spread like random rows, with or without a list of the top suspects, unless the model has
+trained on them. Top suspects alone, corrections alone, rows that are uneven by label and fewer than
+`LEAST_ROWS` do not count, and leave the other rows' scores as they are.
 """
 
 from typing import NamedTuple

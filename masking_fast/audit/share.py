@@ -18,13 +18,14 @@ ROWS_TO_CHECK = 200
 
 @dataclass(frozen=True)
 class WrongShare:
-    """`sampled` is how many checked rows were taken for a random sample.
+    """The share of the labels that are wrong. `str()` says it in words.
 
-    With none, `estimate` counts only the errors that the model can see and those that were checked, so it is
-    mostly too low, and `high` allows every unchecked label to be wrong.
-
-    Nothing shows that rows from elsewhere than `to_check` are random and no more, so `low` allows for
-    corrections among them. `low_if_random` is then the lower end without that allowance, and otherwise None.
+    Attributes:
+        estimate, low, high: the share, with a 95% interval. With no random sample of checked rows, `estimate`
+            is usually too low, and `high` allows every unchecked label to be wrong.
+        checked, sampled: the number of checked rows, and of those that count as a random sample.
+        low_if_random: for a sample that is not from `to_check`, `low` allows for corrections added to it.
+            This is the lower end if there are none.
     """
 
     estimate: float
@@ -59,7 +60,11 @@ class WrongShare:
 
 
 def from_outputs(score: Tensor, of_suggested: Tensor, is_checked: Tensor, is_wrong: Tensor) -> WrongShare:
-    """`of_suggested` is the posterior of each row's suggested class."""
+    """With no random sample. `of_suggested` is the posterior of each row's suggested class.
+
+    The estimate is the mean score. The lower end counts the errors that were found, and the labels that the
+    model is sure against, beyond `FALSE_ALARMS` of all.
+    """
     sure = int(((of_suggested > SURE) & ~is_checked).sum()) / len(score)
     low = int(is_wrong.sum()) / len(score) + max(sure - FALSE_ALARMS, 0)
     return _within_the_known(

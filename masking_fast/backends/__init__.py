@@ -51,9 +51,10 @@ choice = _Choice()
 
 
 class backend(ContextDecorator):
-    """Forces a back end in this thread: `"reference"`, `"cpu"`, `"triton"` or `"cuda"`.
+    """`with backend(name):` forces `"reference"`, `"cpu"`, `"triton"` or `"cuda"` in this thread.
 
-    One that cannot serve raises a RuntimeError that says why. A backward pass uses its forward's back end.
+    If that back end cannot run the call, a `RuntimeError` says why. A backward pass uses its forward's back
+    end. Under activation checkpointing, force it inside the checkpointed function.
     """
 
     def __init__(self, name: str) -> None:

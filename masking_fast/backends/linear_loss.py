@@ -3,6 +3,10 @@
 A sum or a mean has one number for its grad_output. So the forward pass can take each chunk's gradients while
 it has the logits, and the backward pass only scales them: three matrix products, as unfused. With no
 reduction each row has a grad_output of its own, and there the backward pass makes the logits again.
+
+A frozen head or frozen features save one product. Chunks of b rows hold 2·b·C numbers for the logits and
+their gradient, beside the head's gradient, which is summed in float32. Second derivatives, torch.func and a
+class weight that takes a gradient are not served here, and make all the logits.
 """
 
 from typing import Any

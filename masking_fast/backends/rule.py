@@ -1,7 +1,40 @@
-"""The rule by which MaskingLoss learns. docs/maths.md gives the reason for each part.
+"""The rule by which MaskingLoss learns. docs/maths.md has the outline.
 
 Kernels add each batch's votes to the evidence, as `count` specifies. All the rest is in `refresh`.
-A flip's odds are its probability over that of its row's diagonal.
+
+Counting
+- A sample labelled j whose likeliest class is y adds v = p[y]² to the cell [y, j], so sure samples count for
+  more. A soft target votes with its heaviest label, by that label's share.
+- A vote for a cell that is not stored goes to one of its row's two buckets. They tell a missing flip from
+  scattered errors, in O(C) memory.
+- After n samples, B more scale the counts by ((n + 1024) / (n + B + 1024))⁸. So about the last ninth of the
+  run counts, whatever its length or batch size.
+- The effective counts N scale each row to sum to (Σv)² / Σv²: its number of samples, however small their
+  votes.
+- The leak is the mean share of P(j | x) that the leak explains, with samples weighted by v.
+
+A flip's odds are s[y, j] / s[y, y]. The new odds are anchor + step · (target − anchor).
+- The anchor is the odds of a given start. Otherwise it is 0 off the mask, and on the mask one value fitted to
+  all its flips, times the belief in the mask. One shared rate is known long before any single row is. It
+  gives the classes their right names from the start, and serves the rare classes.
+- The belief grows with the R² of that one value over all flips. Flips off the mask, or none on it, lower the
+  R², so a wrong mask acts as no mask. Common classes decide the R², so `_where_mask_fits` also judges each
+  row.
+- The target is the counted odds (N[y, j] + 6 · anchor) / (N[y, y] + 6), discounted as below, but not under
+  the anchor.
+- The step is 0.8, or 0.4 for a believed mask, and rises to 1 as the top probabilities near 0.9. It is scaled
+  by the clarity ΣN[y, y]² / ΣN², since an untrained classifier confuses everything. It falls to 0 where most
+  flips lie off the support, so a contradicted sparse mask gives cross-entropy.
+- The alarm is raised if the mask's flips have odds above 0.9 beyond chance. The classes have then been
+  renamed to fit the mask. Belief and step drop to 0, and cross-entropy names them back. The step returns by
+  half each time the run doubles, and the belief when the run is about ten times as long.
+
+A flip y → j is discounted where
+- the output y may stand for class j (`_not_renamed`), or is taking j over (`_not_taken_over`);
+- it is small beside its row's largest, and may be the echo of a neighbour's flips;
+- it is small and the classifier is still learning (`_confusion`). Correcting the classifier's own mistakes as
+  noise would slow it down;
+- label j is dominant and y's samples are unsure (`_lent_by_larger`).
 """
 
 from typing import NamedTuple
@@ -264,6 +297,11 @@ def _confusion(tally: _Tally, state: State, new_share: Tensor) -> Tensor:
 
     It is 0 unless two signs agree. The diagonal is still growing, which noise alone would not let it do. And
     some samples are much surer than others, unlike those of a network that is memorising.
+
+        growth = (the diagonal's share of the votes) / (its mean over the run) − 1
+        c = 2.5 · spread · min(1, √(10 / C)) · ramp(growth / (the flips' total odds + 0.2))
+
+    `refresh` scales a flip's target by odds² / (odds² + c²).
     """
     samples, (faded_once, faded_twice) = tally.samples.sum() + TINY, state.recent
     own_share = (tally.own.sum() / samples).clamp(min=1e-6)

@@ -1,4 +1,15 @@
-"""Clothing1M (Xiao, Xia, Yang, Huang and Wang, CVPR 2015): its classes, mask and released lists."""
+"""Clothing1M (Xiao, Xia, Yang, Huang and Wang, CVPR 2015): its classes, mask and released lists.
+
+The release is read as it is:
+
+    images/0 … 9/    category_names_eng.txt
+    noisy_label_kv.txt    noisy_train_key_list.txt
+    clean_label_kv.txt    clean_train_key_list.txt    clean_val_key_list.txt    clean_test_key_list.txt
+
+Copies that keep the lists in `annotations/`, drop the `images/` prefix, merge keys and labels into lists, or
+use class folders are recognised too. The mask has 28 flips. Of the images that they were counted on, 10.9%
+fall outside it, and the leak covers those.
+"""
 
 import re
 from dataclasses import replace

@@ -72,6 +72,9 @@ class Split:
 
         A hash of each file's own name decides, so a new class or a moved file changes little else. Samples
         that an earlier run has `trained` on are held out only if their class has too few others.
+
+        The share is a fifth up to 5,000 samples, and falls to a tenth from 10,000. A class of fewer than
+        three samples is only trained on.
         """
         least, most = HELD_OUT_SHARES
         share, labels = min(max(ENOUGH_HELD_OUT / len(self), least), most), self.labels.numpy()

@@ -38,7 +38,11 @@ def scaled(paths: Sequence[str], levels: Sequence[float] | None) -> Sequence[str
 
 
 def grey_levels(paths: Sequence[str]) -> list[float] | None:
-    """One black and one white for a data set's 16-bit and float images, from a sample of up to 2,000."""
+    """One black and one white for a data set's 16-bit and float images, from a sample of up to 2,000.
+
+    White is the brightest value, rounded up to 1, 255, 1,023, 4,095, 16,383 or 65,535 if one of those is
+    near.
+    """
     deep = [path for path in paths if path.lower().endswith((".png", ".tif", ".tiff", ".pgm", ".jp2"))]
     ranges = []
     for path in deep[:: max(1, len(deep) // 1000)]:

@@ -1,4 +1,13 @@
-"""A mask as a table of class names: pairs, groups, or a matrix whose rows are true classes."""
+"""A mask as a table of class names: pairs, groups, or a matrix whose rows are true classes.
+
+A switch is on as `1`, `x`, `yes` or `true`, and off as blank, `0`, `no`, `false` or, in a matrix, `NA`. Only
+a column `allow` may hold switches: any other that does is an error, as it may have been meant to turn lines
+off.
+
+With no classes given, their order is that of a matrix's rows, of the groups' lines, or of the pairs of each
+class with itself, which we write first. Failing those, the names are sorted. A format later than 1 will open
+with `# masking-fast mask, format N`, which this release refuses.
+"""
 
 import re
 import warnings

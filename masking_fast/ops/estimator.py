@@ -115,7 +115,7 @@ class Estimator(nn.Module):
         return Transition(self._support, s, self.leak.item())
 
     def learned_mask(self) -> Mask:
-        """The flips of the support that are common among recent sure samples, for a person to review."""
+        """The flips that the data has shown to be common, as a `Mask` for a person to review."""
         cells, state = self._support.indices(), rule.State._make(_parts(self._buffers))
         rate, samples = rule.rates((state.counts + state.evidence).cpu().double(), self._support.layout())
         common = common_flips(cells[0], cells[1], rate, samples, by_a_model=True)

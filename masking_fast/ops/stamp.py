@@ -1,4 +1,7 @@
-"""The `_extra_state` of a loss that learns: what its state was saved with, in a tensor of bytes."""
+"""The `_extra_state` of a loss that learns: what its state was saved with, in a tensor of bytes.
+
+It holds the format version, the count of passes, and hashes of the mask, the support and the class names.
+"""
 
 import hashlib
 import json

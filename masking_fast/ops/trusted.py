@@ -1,8 +1,20 @@
-"""Training with checked labels. docs/checked-labels.md gives the reason for each part.
+"""Training with checked labels.
 
 A checked row's loss is the cross-entropy of its true class, with extra weight. Counts over the checked rows
-decide that weight, and how far the transition moves from the rule's towards the flips that they show.
-A row's miss is 1 − P(true class). Nothing here waits for the device.
+decide that weight, and how far the transition moves from the rule's towards the flips that they show:
+
+- Corrections alone, or the top suspects, do not stand for the other rows (`trust`). They get a weight of 4,
+  and leave the transition alone.
+- Where the noise depends on the class alone, they get a weight of 4. Each row of the transition moves towards
+  their counts, against 60 pseudo-rows.
+- Where a class's own label is not its commonest, its counts all but replace its row.
+- Where the classifier is learning the wrong labels, as with labels from rules, they get a weight of 8 at a
+  temperature of 2, and the transition is blurred (`_blur`).
+- Rows with no given label show no flip. They always get the higher weight, and cause the blur when their
+  class shares differ from the labels'.
+
+A step makes four passes over the logits, and on several ranks one all-reduce in the forward pass. A row's
+miss is 1 − P(true class). Nothing here waits for the device, and a compiled graph stays whole.
 """
 
 from collections.abc import Callable

@@ -29,6 +29,9 @@ def _whitened(classes: int, stride: int, layers: list[tuple[int, bool]]) -> nn.M
     """After "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (Jordan, 2024).
 
     Each of `layers` is a convolution's width, and whether pooling follows it.
+
+    The rates in recipe.py are scaled from that paper's, and have not been tuned. Unlike there, training uses
+    no label smoothing, which would read as label noise, and testing uses no augmentation.
     """
     blocks, inputs = [], Whitening.WIDTH
     for width, pool in layers:

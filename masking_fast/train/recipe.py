@@ -1,4 +1,21 @@
-"""How to train: the user's settings, with every gap filled from the data and the model."""
+"""How to train: the user's settings, with every gap filled from the data and the model.
+
+With no model named, images of up to 64 pixels get `fast-cnn` on a CPU and `wide-cnn` on a GPU. Larger images
+and `--pretrained` get `resnet18`.
+
+    model                 optimiser                    peak rate          weight decay
+    fast-cnn, wide-cnn    Muon, momentum 0.6           0.12               3e-3, on the head
+    small-cnn, tiny-cnn   SGD, Nesterov momentum 0.9   0.1                5e-4
+    paper-cnn             SGD, the `steps` schedule    0.1                5e-4
+    timm                  AdamW                        1e-3               0.05
+    timm, pretrained      AdamW                        3e-4               0.05
+    linear                AdamW                        0.15 / row length  0
+
+SGD's rates are for 128 images a step, and scale with the step up to 512. Muon's rate is for 512, and scales
+with the step's square root up to 2,048. Batches hold 128 images up to 64 pixels and 32 above, and four times
+as many with Muon. The image size is the data's median shorter side, up to the model's own size. A pretrained
+model, or one built for one size, gets its own.
+"""
 
 import math
 from collections import defaultdict

@@ -1,6 +1,19 @@
 """The jobs of backends/jobs.py as launches of a GPU back end's kernels.
 
 Nothing here waits for the GPU or keeps memory between calls, so any stream and any CUDA graph will do.
+
+These are the launches of `MaskingLoss` on the CUDA kernels:
+
+- survey, for a mean of over 2,048 rows, split rows or soft targets. It finds the mean's denominator, and
+  whether each soft row mixes two labels at most.
+- loss, which reads each logit once, and writes the loss, the votes and the gradient. Short rows share a warp,
+  a middling row has a block, and a long row is split over blocks.
+- by label and by class, for smoothing or soft targets, through a scratch of 4 bytes a logit. For mixup's two
+  labels they return at once. A full support of 128 classes or more takes two of torch's products instead.
+- backward, which counts the votes, and writes the gradient again only if `grad_output` has changed.
+
+Contiguous `[B, C, ...]` logits are read as they lie, but are transposed first for smoothing or soft targets.
+The ops add a launch that normalises θ, and read the logits again in backward if θ takes a gradient.
 """
 
 import math

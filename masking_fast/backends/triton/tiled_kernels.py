@@ -8,6 +8,10 @@ corrects the sources.
 A `table` has a row for each sample: its largest logit, its sum of exponentials, its top class, and then its
 sources' logits, padded to the widest column. `grad_table` has the softmax's multiple first, and the sources'
 gradients in the same places.
+
+That is four products for every reduction, in O(B·(D + k) + C·D) memory for labels of k sources. The logits
+are never rounded to 16 bits. A source's logit is summed twice, in two orders, so a row's loss and gradient
+are good to about 1e-7 of its largest logit.
 """
 
 import triton

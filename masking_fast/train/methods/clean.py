@@ -1,4 +1,4 @@
-"""The ceiling: cross-entropy on the clean training list, or the labels before `--noise` and `--labels`."""
+"""Cross-entropy on the `clean_train` split, or on the labels before `--noise` and `--labels`."""
 
 from masking_fast._base.errors import InputError
 from masking_fast.data.clothing1m import CLOTHING1M

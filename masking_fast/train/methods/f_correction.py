@@ -1,4 +1,4 @@
-"""F-correction (Patrini et al., CVPR 2017): train on from a noisy run, with its estimate fixed."""
+"""F-correction (Patrini et al., CVPR 2017): the transition is a `noisy` run's estimate, and stays fixed."""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,4 @@
-"""MASKING: one run with `MaskingLoss`, which learns the transition as it goes."""
+"""`MaskingLoss`, which learns the transition during the run."""
 
 from torch import Tensor
 

@@ -1,4 +1,7 @@
-"""MASKING by gradient: the classifier and θ climb the ELBO, with its structure term, on a wide support."""
+"""`masked_elbo` with its structure term. Adam learns the transition.
+
+The support is wider than the mask. The diagonal has a head start, which fades over the first 30% of the run.
+"""
 
 import math
 

@@ -2,6 +2,10 @@
 
 classifier and generator:  minimise  −ℓ − D(f(s))      in one pass through the backbone
 critic, five times a step: minimise  D(f(s)) − D(M)
+
+The generator, tempered sigmoid, critic and five critic steps are those of the authors' code. Unlike there,
+the five steps share one set of draws, and two guards keep classes from merging or exchanging names: see
+`start_from` and `_keep_names`.
 """
 
 import math

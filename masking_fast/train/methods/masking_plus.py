@@ -1,4 +1,9 @@
-"""MASKING with a teacher: one run with `MaskingPlus`."""
+"""`MaskingPlus`, for long runs and for labels that people got wrong.
+
+The model and the teacher each see their own mild crop, so an image on disk is decoded twice. In long runs of
+`fast-cnn` and `wide-cnn` the model's crop is also distorted, which keeps it from memorising. That fades
+before the end, so that BatchNorm ends on plain images.
+"""
 
 from collections.abc import Sequence
 from typing import Any

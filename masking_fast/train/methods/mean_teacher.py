@@ -1,4 +1,7 @@
-"""Mean teacher (Tarvainen and Valpola, NeurIPS 2017): agree with an averaged model that sees another crop."""
+"""Mean teacher (Tarvainen and Valpola, NeurIPS 2017): agree with an averaged model that sees another crop.
+
+The averaged model has no dropout. The trained model is the one that is scored and saved.
+"""
 
 from collections.abc import Sequence
 from typing import Any

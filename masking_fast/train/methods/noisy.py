@@ -1,4 +1,4 @@
-"""The baseline: PyTorch's own cross-entropy, trusting the given labels."""
+"""Plain cross-entropy on the given labels."""
 
 from functools import cached_property
 

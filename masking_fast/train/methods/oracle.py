@@ -1,4 +1,4 @@
-"""The mark for a learned transition: the loss is given the one that `--noise` drew the labels from."""
+"""`MaskingLoss`, fixed at the transition that `--noise` drew the labels from."""
 
 from masking_fast._base.errors import InputError
 from masking_fast.loss import MaskingLoss

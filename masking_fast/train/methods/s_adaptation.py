@@ -1,4 +1,7 @@
-"""S-adaptation (Goldberger and Ben-Reuven, ICLR 2017): the same estimate starts a learned, unmasked layer."""
+"""S-adaptation (Goldberger and Ben-Reuven, ICLR 2017): Adam trains a `noisy` run's estimate further.
+
+It has no mask.
+"""
 
 from torch import optim
 

@@ -3,6 +3,10 @@
     python -m tests.backends.gpu.cuda_shim [--sanitizer address|thread] [--all] [--large] [pytest's arguments]
 
 `--large` adds the tests of that mark. CXXFLAGS is honoured.
+
+The shim catches stray and misaligned accesses, races, missing fences, divergent barriers, unset shared memory
+and copies that nobody waited for. It misses an overrun from one part of a buffer into the next. It runs one
+block at a time, so a split row always takes the path of a block that gave up waiting.
 """
 
 import argparse
