@@ -8,9 +8,8 @@ import argparse
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch.utils.data import StackDataset
-from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments, set_seed
+from transformers import BertConfig, BertForSequenceClassification, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
 import masking_fast as mf
@@ -34,21 +33,6 @@ def tiny_bert():
     return BertForSequenceClassification(config)
 
 
-def masking_trainer(model, arguments, **options):
-    # The Trainer saves, restores and switches the mode of the model alone, so the criterion goes inside it.
-    model.criterion = mf.MaskingLoss(mf.Mask.tridiagonal(CLASSES), reduction="sum")
-    causal = model.can_generate() and not model.config.is_encoder_decoder
-
-    def loss(outputs, labels, num_items_in_batch):
-        if causal:  # The labels come unshifted, and each position must predict the next token.
-            labels = F.pad(labels[:, 1:], (0, 1), value=-100)
-        total = model.criterion(outputs.logits.flatten(0, -2), labels.flatten())
-        # The count is of the labels in the whole step: in all its accumulated batches, on all ranks.
-        return total / num_items_in_batch.clamp(min=1)
-
-    return Trainer(model, arguments, compute_loss_func=loss, **options)
-
-
 def train(out, epochs):
     arguments = TrainingArguments(
         out,
@@ -64,7 +48,9 @@ def train(out, epochs):
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = masking_trainer(tiny_bert(), arguments, train_dataset=noisy_texts(1024, seed=0))
+    model, texts = tiny_bert(), noisy_texts(1024, seed=0)
+    mask = mf.Mask.tridiagonal(CLASSES)  # optional
+    trainer = mf.MaskingTrainer(model, arguments, train_dataset=texts, mask=mask)  # was: Trainer
     trainer.train(resume_from_checkpoint=get_last_checkpoint(out) if out.exists() else None)
     return trainer
 
@@ -81,5 +67,5 @@ if __name__ == "__main__":
     args = parser.parse_args()
     trainer = train(args.out, args.epochs)
     trainer.accelerator.print(f"held-out loss {evaluate(trainer):.3f}")
-    trainer.accelerator.print(trainer.model.criterion.transition().to_dense().numpy().round(2))
+    trainer.accelerator.print(trainer.criterion.transition().to_dense().numpy().round(2))
     trainer.accelerator.end_training()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from masking_fast import _allow_unpickling, _unpickle
 from masking_fast._base.scalars import positive
 from masking_fast.io import mask_files
 from masking_fast.io.atomic import write_whole
@@ -23,6 +24,7 @@ from masking_fast.sparse.neighbours import class_vectors, nearest
 Classes = int | Sequence[str]
 MAX_CELLS = 2**28
 _CPU = torch.device("cpu")
+_allow_unpickling()
 
 
 class Mask:
@@ -245,7 +247,9 @@ class Mask:
         return hash((self.num_classes, self.nnz))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mask.from_pairs, (self.indices().T, self._names or self.num_classes)
+        return _unpickle, ("Mask", self.indices().T, self._names or self.num_classes)
+
+    _from_fields = from_pairs
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Mask":
         return self
@@ -299,7 +303,7 @@ def _read_classes(classes: Any) -> tuple[int, tuple[str, ...] | None]:
         raise ValueError(f"classes must be a count or a list of names, got the item {odd[0]!r}")
     if len(set(names)) < len(names):
         raise ValueError(f"classes has the name {Counter(names).most_common(1)[0][0]!r} more than once")
-    return len(names), names
+    return len(names), tuple(map(str.__str__, names))  # NumPy's strings would not load with weights_only
 
 
 def _refuse_set(name: str, values: Any) -> None:

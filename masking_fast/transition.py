@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from masking_fast import _unpickle
 from masking_fast.mask import Classes, Mask, square_matrix
 from masking_fast.sparse.layout import locate
 
@@ -71,10 +72,10 @@ class Transition:
         """
         target = mask if isinstance(mask, Mask) else Mask.identity(mask)
         count, old_names, new_names = target.num_classes, self.support.classes, target.classes
-        place = torch.arange(self.support.num_classes)
+        place = torch.arange(self.support.num_classes, device="cpu")
         if old_names and new_names:
             number = {name: row for row, name in enumerate(new_names)}
-            place = torch.tensor([number.get(name, count) for name in old_names])
+            place = place.new_tensor([number.get(name, count) for name in old_names])
         true, given = place[self.support.indices()]
         kept = (true < count) & (given < count) & (true != given)
         true, given, rates = true[kept], given[kept], self.values[kept]
@@ -84,7 +85,7 @@ class Transition:
         cells, flips = rows * count + labels, true * count + given
         found = torch.searchsorted(cells, flips)  # The last cell is on the diagonal, so none lies beyond it.
         allowed = cells[found] == flips
-        values = torch.zeros(target.nnz).index_copy_(0, found[allowed], rates[allowed])
+        values = rates.new_zeros(target.nnz).index_copy_(0, found[allowed], rates[allowed])
         values[rows == labels] = (1 - rows.bincount(values.double())).clamp(min=0).float()
         return Transition(target, values, self.leak)
 
@@ -106,6 +107,15 @@ class Transition:
         stored = (self.on(support).probabilities() - other.on(support).probabilities()).abs().sum().item()
         elsewhere = (classes * classes - support.nnz) * abs(self.leak - other.leak) / classes
         return (stored + elsewhere) / (2 * classes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, ("Transition", self.support, self.values, self.leak)
+
+    @classmethod
+    def _from_fields(cls, support: Mask, values: Tensor, leak: float) -> "Transition":
+        transition = cls(support, values, leak)
+        transition.values = values.to("cpu", torch.float32)  # Normalising again may change the last bit.
+        return transition
 
     def __repr__(self) -> str:
         return f"Transition(support={self.support}, leak={self.leak:.4g})"

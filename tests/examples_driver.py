@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from kit.training import samples_seen
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parameters_to_vector
 
@@ -51,7 +52,9 @@ class Watch:
 
 
 def load(name):
-    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    example = runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    gc.freeze()  # Each run of a trainer collects garbage, and would go through all that was imported.
+    return example
 
 
 def runs(name):
@@ -83,7 +86,8 @@ def gradients(learn):
     from transformers import TrainerCallback, TrainingArguments
     from transformers.trainer_utils import get_last_checkpoint
 
-    trained = load_file(Path(get_last_checkpoint("hugging_face/unbroken"), "model.safetensors"))
+    folder = Path(get_last_checkpoint("hugging_face/unbroken"))
+    trained, saved = load_file(folder / "model.safetensors"), torch.load(folder / "masking_loss.pt")
     example, found = load("hugging_face"), {}
     world = dist.get_world_size() if dist.is_initialized() else 1
     texts = example["noisy_texts"](4 * len(LABELLED), seed=2)
@@ -95,6 +99,7 @@ def gradients(learn):
         for module in model.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
+        model.load_state_dict(trained)
         return model
 
     def gradient(model):
@@ -116,38 +121,34 @@ def gradients(learn):
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = example["masking_trainer"](bert(), arguments, train_dataset=texts, callbacks=[Keep])
-    trainer.model.load_state_dict(trained)
-    criterion = trainer.model.criterion
+    trainer = mf.MaskingTrainer(bert(), arguments, train_dataset=texts, callbacks=[Keep], mask=saved["mask"])
+    criterion = trainer.criterion
+    criterion.load_state_dict(saved["state"])
     criterion.learn = learn
     trainer.train()
 
     def by_hand(rows):
-        model = bert()
-        model.criterion = mf.MaskingLoss(criterion.mask, sync=False)
-        model.load_state_dict(trained)
+        model, alone = bert(), mf.MaskingLoss(criterion.mask, sync=False)
+        alone.load_state_dict(saved["state"])
         for some_words, some_labels in zip(words.split(rows), labels.split(rows), strict=True):
             if labelled := (some_labels != -100).sum():
-                mean = model.criterion(model(some_words).logits, some_labels)
+                mean = alone(model(some_words).logits, some_labels)
                 (mean * labelled / sum(LABELLED)).backward()
         return gradient(model)
 
-    samples = sum(
-        getattr(criterion, part)[-1] - trained[f"criterion.{part}"][-1] for part in ("counts", "evidence")
-    ).item()
+    samples = samples_seen(criterion) - samples_seen(saved["state"])
     return found | {"whole": by_hand(len(texts)), "in turn": by_hand(4 * world), "samples": samples}
 
 
-def next_token_losses():
-    """On a causal language model: the recipe's loss with no noise, and the model's own."""
-    from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
+def library_checks():
+    """The exit status of pytest on that file, and its report."""
+    import pytest
 
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)).eval()
-    trainer = load("hugging_face")["masking_trainer"](model, TrainingArguments("causal", use_cpu=True))
-    model.criterion = mf.MaskingLoss(mf.Mask.identity(4), learn=False, reduction="sum")
-    words = torch.randint(4, (3, 6))
-    ours = trainer.compute_loss(model, {"input_ids": words, "labels": words}, False, torch.tensor(3 * 5))
-    return ours.item(), model(words, labels=words).loss.item()
+    file = Path(__file__).with_name("library_checks.py")
+    options = ["-q", "--noconftest", "--disable-plugin-autoload", "-pno:cacheprovider", "--basetemp=checks"]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        status = pytest.main([str(file), *options])
+    return int(status), printed.getvalue()
 
 
 if __name__ == "__main__":
@@ -160,7 +161,7 @@ if __name__ == "__main__":
         torch.save(found, f"{dist.get_rank()}.pt")
         dist.destroy_process_group()
     else:
-        found["next token"] = next_token_losses()
-        torch.save(found | {"scripts": {name: as_script(name) for name in NAMES}}, "0.pt")
+        found["scripts"] = {name: as_script(name) for name in NAMES}
+        torch.save(found | {"checks": library_checks()}, "0.pt")
     sys.stdout.flush()
     os._exit(0)  # to unload the libraries in good order takes a second or two

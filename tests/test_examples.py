@@ -120,9 +120,9 @@ def test_hugging_face_accumulates_the_gradient_of_the_whole_batch(ranks):
         assert error(rank["gradients"]["held"], "whole") < 1e-5
 
 
-def test_hugging_face_trains_a_causal_model_on_the_next_token(alone):
-    ours, its_own = alone[0]["next token"]
-    assert ours == pytest.approx(its_own, rel=1e-5)
+def test_the_checks_that_need_the_libraries(alone):
+    status, report = alone[0]["checks"]
+    assert status == pytest.ExitCode.OK, report
 
 
 def test_while_it_learns_each_accumulated_batch_sees_the_transition_that_the_last_one_left(ranks):

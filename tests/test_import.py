@@ -5,22 +5,25 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import masking_fast as mf
 
 PROBE = """
-import json, os, re, sys
+import importlib, json, os, re, sys
 import masking_fast as mf
 after_import = list(sys.modules)
 
 import torch
 with_torch = set(sys.modules)
+importlib.reload(mf)  # as a program would that imports torch first, and loads before it uses any name
+loaded = repr(torch.load(sys.argv[1], weights_only=True))
 cuda_starts = []
 torch.cuda._lazy_init = lambda: cuda_starts.append(True)
 logits = torch.zeros(4, 10, requires_grad=True)
 mf.MaskingLoss(mf.Mask.tridiagonal(10))(logits, torch.arange(4)).backward()
 cuda = bool(cuda_starts) or torch.cuda.is_initialized()
-found = {"import": after_import, "step": list(set(sys.modules) - with_torch), "cuda": cuda}
+found = {"import": after_import, "step": list(set(sys.modules) - with_torch), "cuda": cuda, "mask": loaded}
 
 if sys.platform == "linux":
     torch.set_num_threads(2)
@@ -33,11 +36,17 @@ if sys.platform == "linux":
 print(json.dumps(found))
 """
 EXTRAS = {"accelerate", "matplotlib", "rich", "safetensors", "sklearn", "timm", "torchvision", "typer"}
+EXTRAS |= {"transformers"}
 
 
 @pytest.fixture(scope="module")
-def loaded():
-    return json.loads(subprocess.check_output([sys.executable, "-c", PROBE], text=True))
+def loaded(tmp_path_factory):
+    torch.save(mf.Mask.full(3), file := tmp_path_factory.mktemp("mask") / "mask.pt")
+    return json.loads(subprocess.check_output([sys.executable, "-c", PROBE, file], text=True))
+
+
+def test_importing_is_enough_to_load_a_mask_with_weights_only(loaded):
+    assert loaded["mask"] == repr(mf.Mask.full(3))
 
 
 def test_importing_loads_nothing_heavy(loaded):

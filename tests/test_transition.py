@@ -1,5 +1,6 @@
 """`Transition`: a sparse row-stochastic matrix and a leak."""
 
+import numpy as np
 import pytest
 import torch
 from kit.errors import raises_naming
@@ -64,3 +65,26 @@ def test_it_carries_over_to_a_narrower_mask_and_to_other_classes():
     assert renamed.support == mf.Mask.from_pairs([("a", "c"), ("c", "a")], ["c", "new", "a"])
     torch.testing.assert_close(rates(renamed), torch.tensor([[0.6, 0, 0.4], [0, 1, 0], [0.2, 0, 0.8]]))
     torch.testing.assert_close(rates(old.carried_to(4)), torch.block_diag(rows, torch.ones(1, 1)))
+
+
+def test_it_loads_with_weights_only_bit_for_bit(tmp_path):
+    mask = mf.Mask.full(list(np.array(list("abcdefghijklmnopqrst"))))
+    saved = mf.Transition(mask, true_transition(mask).flatten(), 0.1)
+    torch.save(saved, tmp_path / "saved.pt")
+    loaded = torch.load(tmp_path / "saved.pt", weights_only=True)
+    assert (loaded.support, loaded.leak, loaded.values.tolist()) == (mask, 0.1, saved.values.tolist())
+
+
+@pytest.mark.parametrize(
+    ("fields", "word"),
+    [
+        (("Mask", torch.tensor([[0, 6]]), 6), "range"),
+        (("Transition", MASK, 2 * VALUES, 0), "sum"),
+        (("backend",), "neither"),
+    ],
+)
+def test_a_damaged_file_is_refused(fields, word, tmp_path, monkeypatch):
+    monkeypatch.setattr(mf.Transition, "__reduce__", lambda _: (MASK.__reduce__()[0], fields))
+    torch.save(mf.Transition(MASK, VALUES), tmp_path / "saved.pt")
+    with raises_naming(ValueError, word):
+        torch.load(tmp_path / "saved.pt", weights_only=True)
