@@ -109,7 +109,7 @@ def likelihood(logits, target, flips, wide, tables):
     # In eager mode the softmax is one kernel each way, where `logsumexp` is several.
     softmax, slot = logits.softmax(1), tables.wide_slot[target]
     all_wide = len(wide) == tables.classes
-    probability = 0 if all_wide else (softmax.gather(1, sources).float() * flips).sum(1)
+    probability = 0 if all_wide else (softmax.gather(1, sources).to(flips.dtype) * flips).sum(1)
     if len(wide) > FEW_WIDE:
         emitted = (softmax * wide[slot].movedim(-1, 1)).sum(1)
     elif len(wide):

@@ -1,10 +1,11 @@
-"""A loss module's soft or smoothed targets where every cell is stored: two matrix products, by torch.
+"""Soft or smoothed targets where every cell is stored: matrix products, by torch.
 
 With T the transition and its leak, p the softmax, and c the weights of a row's labels:
 
     P = p T,   loss = -sum c ln P,   d loss / d z = p (sum c - (c / P) Tᵀ)
 
-The back end's kernel for hard targets checks the labels, and takes the votes.
+For a loss module, the back end's kernel for hard targets checks the labels, and takes the votes. Where theta
+takes a gradient, autograd differentiates the first line.
 """
 
 from typing import Any
@@ -12,16 +13,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from masking_fast.backends import reference
-from masking_fast.backends.jobs import MEAN, Elbo, ElboPasses, Gradients, Votes, Wanted, check_saved, is_dense
+from masking_fast.backends import reference, value_checks
+from masking_fast.backends.jobs import (
+    MEAN,
+    Elbo,
+    ElboPasses,
+    Gradients,
+    Product,
+    Votes,
+    Wanted,
+    check_saved,
+    is_dense,
+)
 
 # With fewer, the kernels are as quick. On the CPU they also find the rows of a mixup, which need no product.
 LEAST_CLASSES_ON_CPU, LEAST_CLASSES_ON_GPU = 8192, 128
+LEAST_CLASSES_WITH_THETA, LEAST_CELL = 48, 1e-15
 
 
 def passes(kernels: Any, job: Elbo) -> ElboPasses:
     """These where they suit the job, and otherwise the back end's own."""
     return _Products(kernels, job) if _suits(job) else kernels.elbo(job)
+
+
+def suits_autograd(job: Elbo | Product) -> bool:
+    theta, layout = job.theta, job.options.layout if isinstance(job, Elbo) else job.layout
+    if layout.classes < LEAST_CLASSES_WITH_THETA or layout.nnz < layout.classes**2 or not theta.requires_grad:
+        return False
+    return theta.dim() == 1 and theta.is_cpu and (isinstance(job, Product) or is_dense(job))
+
+
+def by_autograd(job: Elbo | Product) -> Tensor | None:
+    """None if a likelihood could underflow. It reads values, so nothing may be tracing it."""
+    classes, theta = job.logits.shape[1], job.theta
+    job, logits = value_checks.checked(job), reference.widen(job.logits)  # type: ignore[assignment]
+    s = theta.to(logits.dtype).view(classes, classes).softmax(1)
+    transition = s if job.leak is None else s.lerp(s.new_full((), 1 / classes), job.leak.to(s.dtype))
+    if not transition.detach().min() > LEAST_CELL:  # Each P is a mean of its label's cells.
+        return None
+
+    def log_likelihoods(rows: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return (rows.softmax(1) @ transition).log()
+
+    if isinstance(job, Product):
+        return log_likelihoods(logits)
+    options, (live, label) = job.options, reference.live_labels(job.target, job.options.ignore_index)
+    mass = reference.masses(live, label, job.weight).to(logits.dtype)
+    weights = reference.label_weights(job.target, label, options.smoothing, job.weight, logits)
+    losses = -(weights * log_likelihoods(logits if live.all() else logits.where(live[:, None], 0))).sum(1)
+    if options.structure_weight:
+        losses = losses + mass * options.structure_weight * reference.structure_term(s.flatten(), options)
+    return reference.reduced(losses, live, mass, options)
 
 
 def saved_size(kernels: Any, job: Elbo) -> int:
@@ -75,9 +118,9 @@ class _Products:
             emitted = logits.softmax(1, torch.float32) @ self.columns.view(classes, classes).T
         likelihood = emitted.lerp_(emitted.new_full((), 1 / classes), self.leak)
         torch.div(weights, likelihood, out=ratios.view_as(logits))
-        losses = -options.sign * likelihood.log_().mul_(weights).sum(1).where(live, 0)
-        denominator[:] = reference.masses(live, label, self.weight).sum() if options.reduction == MEAN else 1
-        return losses.sum() / denominator[0] if options.reduction else losses, saved, buffer
+        mass = reference.masses(live, label, self.weight)
+        denominator[:] = mass.sum() if options.reduction == MEAN else 1
+        return reference.reduced(-likelihood.log_().mul_(weights).sum(1), live, mass, options), saved, buffer
 
     def backward(
         self,

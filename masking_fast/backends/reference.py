@@ -42,7 +42,7 @@ def elbo(job: Elbo, sources: Sources | None = None) -> Tensor:
     For hard targets, `sources` may stand for the logits.
     """
     options, layout = job.options, job.options.layout
-    logits, target = _rows(job) if sources is None else (sources.log_p, job.target)
+    logits, target = as_rows(job.logits, job.target) if sources is None else (sources.log_p, job.target)
     logits = widen(logits)
     live, label = live_labels(target, options.ignore_index)
     log_s = _log_s(job, logits.dtype, live)
@@ -58,10 +58,15 @@ def elbo(job: Elbo, sources: Sources | None = None) -> Tensor:
     if options.structure_weight != 0:
         loss = loss + mass * options.structure_weight * structure_term(log_s.exp(), options)
 
-    loss = options.sign * loss.where(live, 0)
+    loss = reduced(loss, live, mass, options)
+    return loss.view(job.target.shape) if job.logits.dim() > 2 and not options.reduction else loss
+
+
+def reduced(losses: Tensor, live: Tensor, mass: Tensor, options: LossOptions) -> Tensor:
+    losses = options.sign * losses.where(live, 0)
     if not options.reduction:
-        return loss.view(job.target.shape) if job.logits.dim() > 2 else loss
-    return loss.sum() / mass.sum() if options.reduction == MEAN else loss.sum()
+        return losses
+    return losses.sum() / mass.sum() if options.reduction == MEAN else losses.sum()
 
 
 def structure_term(s: Tensor, options: LossOptions) -> Tensor:
@@ -88,7 +93,7 @@ def label_weights(
 
 @torch.no_grad()
 def votes(job: Elbo) -> Votes:
-    logits, target = (part[:: job.voter_stride] for part in _rows(job))
+    logits, target = (part[:: job.voter_stride] for part in as_rows(job.logits, job.target))
     log_p, (weight, label) = widen(logits).log_softmax(1), live_labels(target, job.options.ignore_index)
     if label is None:
         label, weight = heaviest_labels(target)
@@ -103,8 +108,14 @@ def votes_of(
     log_emitted = _log_emitted(log_p, label, _log_s(job, probability.dtype), layout)
     log_likelihood = _add_leak(log_emitted, leak, layout)
     leaked = ((leak / layout.classes).log() - log_likelihood).exp()
-    counts = log_likelihood.isfinite() & (weight > 0)
+    return kept_votes(label, top, probability, leaked, weight, log_likelihood.isfinite())
+
+
+def kept_votes(
+    label: Tensor, top: Tensor, probability: Tensor, leaked: Tensor, weight: Tensor, finite: Tensor
+) -> Votes:
     fields = label.int(), top.int(), probability.float(), leaked.float(), weight.float()
+    counts = finite & (weight > 0)
     return Votes._make(field.where(counts, 0) for field in fields)
 
 
@@ -123,10 +134,8 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _rows(job: Elbo) -> tuple[Tensor, Tensor]:
-    if job.logits.dim() == 2:
-        return job.logits, job.target
-    return job.logits.movedim(1, -1).flatten(0, -2), job.target.flatten()
+def as_rows(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    return (logits, target) if logits.dim() == 2 else (logits.movedim(1, -1).flatten(0, -2), target.flatten())
 
 
 def _log_s(job: Elbo, dtype: torch.dtype, live: Tensor | None = None) -> Tensor:
@@ -170,11 +179,17 @@ def log_transition(theta: Tensor, layout: Layout) -> Tensor:
 
 def column_cells(label: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """`[B, widest column]` twice: the cells that can emit each label, and which of them are not padding."""
-    cells = layout.cells()
-    begin = cells.column_start[:-1].index_select(0, label)[:, None]
-    end = cells.column_start[1:].index_select(0, label)[:, None]
+    place, present = column_places(label, layout)
+    return layout.cells().cell[place].long(), present
+
+
+def column_places(label: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The same, by the cells' places in label order."""
+    start = layout.cells().column_start
+    begin, end = (part.index_select(0, label)[:, None] for part in (start[:-1], start[1:]))
     place = begin + torch.arange(layout.widest_column, device=label.device)
-    return cells.cell[place.where(place < end, begin)].long(), place < end
+    present = place < end
+    return place.where(present, begin), present
 
 
 def _columns(label: Tensor, log_s: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The reference in the shape of a kernel back end: its backward pass runs the formulas again.
 
 It serves the backward passes that kernels cannot, such as `create_graph=True`, and a loss that learns where
-no kernel can.
+no kernel can. For hard targets, such a loss takes the shorter way of unfused.py.
 """
 
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from masking_fast._base.torch_private import autograd_in_operator
-from masking_fast.backends import reference, rule
-from masking_fast.backends.jobs import NAMES, VOTE_SIZE, Elbo, Gradients, Job, Votes, Wanted
+from masking_fast.backends import reference, rule, unfused
+from masking_fast.backends.jobs import NAMES, VOTE_SIZE, Elbo, ElboPasses, Gradients, Job, Votes, Wanted
 
 
 def plain(job: Any) -> Any:
@@ -56,7 +56,8 @@ class _Passes:
         return backward(job, grad_output, wanted) if wanted else {}
 
 
-elbo = _Passes
+def elbo(job: Elbo) -> ElboPasses:
+    return unfused.Passes(job, saved_size(job)) if unfused.suits(job) else _Passes(job)
 
 
 def backward(job: Job, grad_output: Tensor, wanted: Wanted) -> Gradients:

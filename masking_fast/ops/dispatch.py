@@ -12,8 +12,17 @@ import torch
 from torch import Tensor
 
 from masking_fast._base import torch_private
-from masking_fast.backends import KERNEL_DTYPES, KERNELS, choose, reference, value_checks
-from masking_fast.backends.jobs import LOSSES, NAMES, Elbo, Head, Job, inputs_of, kernels_for
+from masking_fast.backends import (
+    KERNEL_DTYPES,
+    KERNELS,
+    choice,
+    choose,
+    full_support,
+    reference,
+    unfused,
+    value_checks,
+)
+from masking_fast.backends.jobs import LOSSES, NAMES, Elbo, Head, Job, Product, inputs_of, kernels_for
 from masking_fast.backends.linear_loss import is_tiled
 from masking_fast.ops import autograd, step, traced
 from masking_fast.ops.learners import Learner
@@ -23,6 +32,8 @@ _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
 def run(job: Job, learner: Learner | None = None) -> Tensor:
     """The backward pass gives a `learner` the job's votes."""
+    if isinstance(job, Elbo | Product) and (result := _by_products(job)) is not None:
+        return result
     if isinstance(job, Elbo) and (planned := as_step(job, learner)):
         return step.apply(job.logits, job.target, planned, job.theta, job.leak)
     obstacle, handle = _obstacle(job), None if learner is None else learner._handle
@@ -54,7 +65,7 @@ def as_step(job: Elbo, learner: Learner | None) -> step.Step | None:
     if _intercepted((job.logits, job.target, job.theta, job.leak, job.weight)):
         return None
     backend = choose(job.logits, kernels_for(job))
-    if backend == "reference" or KERNELS[backend].plain(job) is not job:
+    if (backend == "reference" and not unfused.suits(job)) or KERNELS[backend].plain(job) is not job:
         return None
     return step.Step(job, backend, learner)
 
@@ -92,6 +103,13 @@ def _obstacle(job: Job | None) -> str | None:
     if isinstance(job, LOSSES) and job.weight is not None and job.weight.requires_grad:
         return "kernels give no gradient for weight"
     return None
+
+
+def _by_products(job: Elbo | Product) -> Tensor | None:
+    if torch.compiler.is_compiling() or not full_support.suits_autograd(job):
+        return None
+    eager = choice.forced in (None, "cpu") and is_plain(job.logits) and is_plain(job.theta)
+    return full_support.by_autograd(job) if eager else None
 
 
 def _intercepted(inputs: Iterable[Any]) -> bool:

@@ -50,6 +50,20 @@ def test_masking_loss(mask, feature, reduction):
     assert_matches_oracle("masking_loss", draw64(mask, 9, reduction=reduction, **LOSS_FEATURES[feature]))
 
 
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("full", [False, True])
+def test_a_learning_loss_with_no_kernel(mask, full, reduction):
+    problem = draw64(mask, 9, weighted=True, ignored=0.3, reduction=reduction)
+    options = {name: problem[name] for name in ("weight", "reduction")}
+    criterion = mf.MaskingLoss(mask, support=None if full else mask, **options)
+    start = criterion.transition()
+    problem |= {"transition_logits": start.values.double().log(), "support": start.support}
+    expected = evaluate(oracle.masking_loss, problem | {"leak": start.leak, "structure_weight": 0.0})
+    actual = evaluate(lambda logits, target, **_: criterion(logits, target), problem)
+    for name in ("value", "logits"):  # The module's transition is float32.
+        torch.testing.assert_close(actual[name], expected[name], rtol=1e-6, atol=1e-7)
+
+
 @pytest.mark.parametrize("leak", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("per_sample", [False, True])
 def test_transition_product(mask, per_sample, leak):
