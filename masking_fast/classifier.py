@@ -98,7 +98,7 @@ class MaskingClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The logits of the true classes or, for two classes, the second's less the first's."""
+        """The logits of the true classes or, for two classes, the second's minus the first's."""
         logits = self._logits(X)
         return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
 

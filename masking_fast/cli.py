@@ -99,7 +99,7 @@ def train(
     config: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Read options from TOML. Flags win.", callback=_read_config, is_eager=True
+            metavar="FILE", help="TOML options, which flags override.", callback=_read_config, is_eager=True
         ),
     ] = None,
     labels: Annotated[str | None, _data("Train on this table of path,label.", metavar="FILE")] = None,
@@ -200,7 +200,7 @@ def predict(
         typer.Option(min=0, max=1024, help="Processes that decode images.", show_default="one for each core"),
     ] = None,
 ) -> None:
-    """Write a table of sample,predicted,probability. Files that cannot be read are listed, and left out."""
+    """Classify new samples into a table of sample,predicted,probability. Unreadable files are listed."""
     with _one_line_errors("lower --batch-size or --workers"):
         from masking_fast.train.predict import run_prediction
 
@@ -271,7 +271,7 @@ def audit(
     sample_column: SampleColumn = None,
     label_column: LabelColumn = None,
 ) -> None:
-    """From any model's saved outputs: how labels flip, advice on the mask, and the suspect labels."""
+    """Find the suspect labels, and how labels flip, from any model's saved outputs."""
     with _one_line_errors("audit fewer rows at a time, or give a --mask with fewer flips"):
         from masking_fast.audit.command import run_audit
         from masking_fast.io.lists import Columns

@@ -1,12 +1,14 @@
 """The examples in the docs run as they stand, and the docs name what exists."""
 
 import re
+import runpy
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,7 +41,48 @@ def run(example, **names):
     return names
 
 
-# The tutorial
+def follow(page):
+    """Runs each example of the page in turn, in the present folder, and gives the names that they leave."""
+    names = {}
+    for language, code in FENCE.findall(text(page)):
+        if language == "python":
+            exec(code, names)
+        elif language == "csv":
+            Path("flips.csv").write_text(code)
+        else:
+            for program, *arguments in map(shlex.split, code.splitlines()):
+                {"masking-fast": succeed, "cp": shutil.copy}[program](*arguments)
+    return names
+
+
+def flips_of(file, classes):
+    cells = mf.Mask.from_file(file, classes).indices().T.tolist()
+    names = range(classes) if isinstance(classes, int) else classes
+    return {(names[true], names[given]) for true, given in cells if true != given}
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+CHECKED = {
+    "README.md": 1,
+    "checked-labels.md": 3,
+    "development.md": 1,
+    "images.md": 1,
+    "many-classes.md": 2,
+    "own-loop.md": 6,
+    "texts.md": 4,
+}
+
+
+def test_every_example_has_a_test():
+    assert {page: count for page in PAGES if (count := len(examples(page)))} == CHECKED
+
+
+# A folder of images
 
 
 def write_photos():
@@ -51,69 +94,51 @@ def write_photos():
             given = FLIPS.get(true, true) if split == "train" and row % 3 == 0 else true
             paths.append(f"{split}/{given}/{true}-{row}.png")
         write_images(Path("photos"), paths, labels, side=4, blur=2)
+    Image.open(next(Path("photos/test/cat").iterdir())).resize((64, 48), Image.NEAREST).save("cat.jpg")
 
 
-def is_misfiled(path):
-    return not Path(path).name.startswith(f"{Path(path).parent.name}-")
-
-
-def flips_of(mask):
-    return {(CLASSES[true], CLASSES[given]) for true, given in mask.indices().T.tolist() if true != given}
+def assert_lists_the_misfiled_images_first(folder):
+    paths = [Path(row["sample"]) for row in rows_of(Path(folder, "suspects.csv"))[:20]]
+    assert [path.name.startswith(f"{path.parent.name}-") for path in paths] == [False] * 20
+    assert "data:image/jpeg" in Path(folder, "report.html").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
 def followed(tmp_path_factory):
-    """Follows the tutorial from top to bottom. Gives its folder, and the names that its Python leaves."""
-    folder, names = tmp_path_factory.mktemp("tutorial"), {}
+    folder = tmp_path_factory.mktemp("images")
     with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng(devices=[]):
         patch.chdir(folder)
         torch.manual_seed(0)
         write_photos()
-        for language, code in FENCE.findall(text("tutorial.md")):
-            if language == "python":
-                exec(code, names)
-            elif language == "csv":
-                Path("flips.csv").write_text(code)
-            else:
-                for program, *arguments in map(shlex.split, code.splitlines()):
-                    {"masking-fast": succeed, "cp": shutil.copy}[program](*arguments)
-    return folder, names
+        return folder, follow("images.md")
 
 
 @pytest.fixture
-def tutorial(followed, monkeypatch):
+def images(followed, monkeypatch):
+    """Goes to the folder in which the guide was followed."""
     monkeypatch.chdir(followed[0])
     return followed[1]
 
 
-@pytest.mark.parametrize("file", ["runs/first/mask.csv", "proposed.csv"])
-def test_the_tutorial_proposes_the_planted_flips(tutorial, file):
-    assert flips_of(mf.Mask.from_file(file, CLASSES)) == set(FLIPS.items())
+def test_the_first_run_learns_the_planted_flips(images):
+    assert flips_of("runs/first/mask.csv", CLASSES) == set(FLIPS.items())
 
 
-@pytest.mark.parametrize("folder", ["runs/first", "runs/reviewed", "runs/corrected", "audit"])
-def test_the_tutorials_commands_list_the_misfiled_images_first(tutorial, folder):
-    assert all(is_misfiled(row["sample"]) for row in rows_of(Path(folder, "suspects.csv"))[:20])
-    assert "data:image/jpeg" in Path(folder, "report.html").read_text(encoding="utf-8")
+@pytest.mark.parametrize("folder", ["runs/first", "runs/reviewed", "runs/corrected"])
+def test_each_run_lists_the_misfiled_images_first(images, folder):
+    assert_lists_the_misfiled_images_first(folder)
 
 
-def test_the_tutorial_predicts_as_its_run_did(tutorial):
+def test_the_predictions_are_those_of_the_run(images):
     right = [row["predicted"] == Path(row["sample"]).parent.name for row in rows_of(Path("predictions.csv"))]
     assert (len(right), np.mean(right)) == (16, metrics_of(Path("runs/corrected"))["test_accuracy"])
 
 
-def test_the_tutorials_loop_lists_the_misfiled_images_first(tutorial):
-    assert all(is_misfiled(tutorial["data"].samples[row][0]) for row in tutorial["findings"].suspects[:20])
+def test_the_saved_classifier_names_a_cat(images):
+    assert images["card"].classes[images["logits"].argmax()] == "cat"
 
 
-def test_the_saved_classifier_names_a_cat(tutorial, capsys):
-    pixels = np.array(Image.open(next(Path("photos/test/cat").iterdir())))
-    Image.fromarray(pixels).resize((64, 48)).save("cat.jpg")
-    run(examples("command.md")[0])
-    assert capsys.readouterr().out == "cat\n"
-
-
-def test_the_new_method_trains(tutorial, tmp_path, monkeypatch):
+def test_the_new_method_trains(images, tmp_path, monkeypatch):
     (tmp_path / "smoothed.py").write_text(examples("development.md")[0])
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
     succeed("train", "photos", "--out", tmp_path / "run", "--method", "smoothed", "--epochs", 1)
@@ -121,24 +146,46 @@ def test_the_new_method_trains(tutorial, tmp_path, monkeypatch):
     assert metrics_of(tmp_path / "run")["method"] == "smoothed"
 
 
-# The other examples
-
-CHECKED = {
-    "README.md": 1,
-    "masking-plus.md": 1,
-    "api.md": 2,
-    "audit.md": 1,
-    "checked-labels.md": 2,
-    "command.md": 1,
-    "development.md": 1,
-    "many-classes.md": 2,
-}
+# The other guides
 
 
-def test_every_example_has_a_test_of_its_own():
-    """Those of the tutorial and of the other trainers are run whole, above."""
-    counts = {page: len(examples(page)) for page in set(PAGES) - {"tutorial.md", "trainers.md"}}
-    assert {page: count for page, count in counts.items() if count} == CHECKED
+def test_the_guide_to_checked_labels_finds_measures_and_counts_the_wrong_ones(images, capsys):
+    shutil.copy("runs/first/labels.csv", "labels.csv")
+    Path("classes.txt").write_text("\n".join(CLASSES))
+    true = [CLASSES.index(Path(row["path"]).name.partition("-")[0]) for row in rows_of(Path("labels.csv"))]
+    np.save("logits.npy", 5 * np.eye(len(CLASSES), dtype=np.float32)[true])
+    names = follow("checked-labels.md")
+
+    assert_lists_the_misfiled_images_first("audit")
+    wrong = names["labels"] != names["true"]
+    assert wrong[names["worst"]].all()
+    assert flips_of("proposed.csv", 10) == {(true, (true + 1) % 10) for true in range(10)}
+    [share] = re.findall(r"(\d+)% of the labels are wrong \(95% interval", capsys.readouterr().out)
+    assert int(share) / 100 == pytest.approx(wrong.float().mean().item(), abs=0.05)
+    assert names["criterion"].checked[:100].sum() == 200
+
+
+def test_the_guide_to_texts_finds_and_measures_the_wrong_labels(capsys):
+    """Each text is three words of a sample line. A fifth of those on billing are labelled as the next."""
+    header, *lines = examples("texts.md", "csv")[0].splitlines()
+    sentences, classes = zip(*(line.split(",") for line in lines), strict=True)
+    rng, true = np.random.default_rng(0), np.arange(300) % 3
+    wrong = np.arange(300) % 15 == 0
+    texts = (" ".join(rng.choice(sentences[y].split(), 3, replace=False)) for y in true)
+    rows = (f"{words},{classes[j]}" for words, j in zip(texts, true + wrong, strict=True))
+    Path("tickets.csv").write_text("\n".join([header, *rows]))
+
+    *before, after = examples("texts.md")
+    names = run("\n".join(before))
+    assert capsys.readouterr().out == "['delivery']\n"
+    suspects = pd.read_csv("suspects.csv", index_col=0)[: wrong.sum()]
+    assert (wrong[suspects.index].all(), set(suspects["suggested"])) == (True, {"billing"})
+
+    asked = pd.read_csv("to_check.csv", index_col=0)
+    asked.assign(true=np.array(classes)[true[asked.index]]).to_csv("to_check.csv")
+    share = run(after, **names)["model"][-1].findings_.wrong_share
+    assert 0 < share.sampled <= share.checked == 200
+    assert share.low <= wrong.mean() <= share.high
 
 
 def test_the_readme_example_is_a_loss():
@@ -149,24 +196,14 @@ def test_the_readme_example_is_a_loss():
     assert samples_seen(criterion) == 4
 
 
-def test_the_module_example_learns_from_its_batch():
-    assert samples_seen(run(examples("api.md")[0])["criterion"]) == pytest.approx(64)
-
-
-def test_the_mask_example_allows_one_way_flips():
-    dense = run(examples("api.md")[1])["mask"].to_dense()
-    assert dense[0, 1]
-    assert not dense[1, 0]
-
-
-def test_the_audit_example_ranks_every_sample():
-    assert sorted(run(examples("audit.md")[0])["findings"].suspects.tolist()) == list(range(1000))
-
-
-def test_the_examples_of_checked_labels_count_them_and_find_the_wrong_ones():
-    loop, pipeline = map(run, examples("checked-labels.md"))
-    assert loop["criterion"].checked[:100].sum() == 2
-    assert sorted(pipeline["suspects"].tolist()) == [38, 39]
+def test_the_own_loop_learns_the_planted_flip_and_the_true_classes():
+    plain, masked, plus = examples("own-loop.md")[:3]
+    names = run(plain)
+    assert samples_seen(names["criterion"]) == pytest.approx(3000)
+    assert flips_of("learned.csv", names["classes"]) == {("cat", "dog")}
+    assert run(masked, **names)["criterion"].mask == mf.Mask.from_file("learned.csv", names["classes"])
+    assert run(plus, **names)["criterion"].totals.all()  # The teacher has had its say.
+    assert (names["model"](names["inputs"]).argmax(1) == names["true"]).float().mean() > 0.95
 
 
 def test_the_example_of_many_classes_learns_and_predicts():
@@ -188,17 +225,24 @@ def test_the_example_of_a_split_head_learns_on_one_rank(monkeypatch):
     assert given["backbone"].weight.grad.any()
 
 
-def test_the_examples_of_other_trainers_are_lines_of_the_programs_that_are_tested():
+def test_the_examples_of_frameworks_are_lines_of_the_programs_that_are_tested():
     def lines(code):
         return [line for raw in code.splitlines() if (line := raw.partition("#")[0].strip(" ."))]
 
-    programs = re.findall(r"^From \[(examples/\w+\.py)\]", text("trainers.md"), flags=re.MULTILINE)
-    for program, example in zip(programs, examples("trainers.md"), strict=True):
+    programs = re.findall(r"^From \[(examples/\w+\.py)\]", text("own-loop.md"), flags=re.MULTILINE)
+    for program, example in zip(programs, examples("own-loop.md")[3:], strict=True):
         rest = iter(lines((ROOT / program).read_text(encoding="utf-8")))
         assert [line for line in lines(example) if line not in rest] == []
 
 
-# Commands, options and links
+# The reference, commands, options and links
+
+
+def test_the_generated_pages_are_current_and_have_every_public_name():
+    pages = runpy.run_path(str(ROOT / "docs/make_reference.py"))["pages"]()
+    stale = [name for name, page in pages.items() if page != PAGES[name].read_text(encoding="utf-8")]
+    assert stale == [], "run python docs/make_reference.py"
+    assert [name for name in mf.__all__ if f"### {name}\n" not in pages["api.md"]] == []
 
 
 def parse(name, *arguments):
@@ -208,7 +252,7 @@ def parse(name, *arguments):
 def test_every_command_that_is_shown_parses():
     pattern = r"^ *(?:masking-fast|(?:torchrun .*)?-m masking_fast) ([^[\n]*)"
     lines = [line for page in PAGES for line in re.findall(pattern, text(page), flags=re.MULTILINE)]
-    assert len(lines) > 15
+    assert len(lines) >= 9
     for line in lines:
         parse(*shlex.split(line, comments=True))
 

@@ -246,10 +246,13 @@ def test_the_example_finds_the_mask(tmp_path, monkeypatch, capsys):
 
 def test_the_loop_in_the_docs_resumes_from_state_dicts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    [loop] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/masking-plus.md").read_text("utf-8"), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-loop.md").read_text("utf-8"), re.DOTALL)
+    [loop] = [example for example in examples if "mf.MaskingPlus(" in example]
     model, _, (first, second), labels = problem()
-    names = {"model": model, "classes": 5, "batches": [(first, labels)] * 8, "augment": torch.clone}
+    names = {"torch": torch, "mf": mf, "model": model, "classes": 5}
+    names |= {"inputs": first.repeat(150, 1), "labels": labels.repeat(150)}
     exec(loop, names := names | {"optimizer": torch.optim.SGD(model.parameters(), 0.1)})
+    names["criterion"].learned_mask().to_file("mask.csv")
     assert mf.Mask.from_file("mask.csv", 5) == names["criterion"].learned_mask()
 
     torch.save(names["criterion"].state_dict(), "state.pt")

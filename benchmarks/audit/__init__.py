@@ -1,1 +1,1 @@
-"""The audit beside cleanlab. docs/audit.md gives the commands."""
+"""The audit beside cleanlab. docs/accuracy.md gives the commands."""

@@ -1,4 +1,4 @@
-"""The tables of docs/checked-labels.md: `python -m benchmarks.noise.checked --help`.
+"""Checked labels, for docs/accuracy.md: `python -m benchmarks.noise.checked --help`.
 
 The constants were chosen on the draws from 100 up, and the tables use those from 0.
 """
