@@ -3,6 +3,7 @@
 python docs/make_reference.py
 """
 
+import ast
 import inspect
 import re
 from importlib import import_module
@@ -23,7 +24,7 @@ RESULTS = [Findings, Advice, WrongShare]  # Users get these, and never build one
 SECTIONS = {
     "Losses": [mf.MaskingLoss, mf.MaskingPlus, mf.LinearMaskingLoss, mf.ShardedLinearMaskingLoss],
     "Masks and transitions": [mf.Mask, mf.Transition],
-    "scikit-learn": [mf.MaskingClassifier],
+    "For other libraries": [mf.MaskingClassifier, "MaskingTrainer"],
     "The audit": [mf.audit_labels, mf.advise_from_trusted, *RESULTS],
     "Functional ops, for a transition that you train yourself": [
         mf.masking_loss,
@@ -90,10 +91,23 @@ def entry(thing):
         yield from ["Members:", "\n".join(listed)]
 
 
+def entry_from_source(name):
+    """For a class of hugging_face.py, since importing Transformers takes seconds."""
+    module = ast.parse((DOCS.parent / "masking_fast/hugging_face.py").read_text(encoding="utf-8"))
+    [cls] = [node for node in module.body if getattr(node, "name", None) == name]
+    [arguments] = [node.args for node in cls.body if getattr(node, "name", None) == "__init__"]
+    for node in ast.walk(arguments):
+        node.annotation = None
+    yield from [f"### {name}", f"`{name}({ast.unparse(arguments).removeprefix('self, ')})`"]
+    yield from blocks(ast.get_docstring(cls))
+
+
 def api():
     parts = [API_HEAD]
     for title, things in SECTIONS.items():
-        parts += [f"## {title}", *(part for thing in things for part in entry(thing))]
+        parts.append(f"## {title}")
+        for thing in things:
+            parts += entry_from_source(thing) if isinstance(thing, str) else entry(thing)
     return "\n\n".join(parts) + "\n"
 
 

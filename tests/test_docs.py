@@ -242,7 +242,7 @@ def test_the_generated_pages_are_current_and_have_every_public_name():
     pages = runpy.run_path(str(ROOT / "docs/make_reference.py"))["pages"]()
     stale = [name for name, page in pages.items() if page != PAGES[name].read_text(encoding="utf-8")]
     assert stale == [], "run python docs/make_reference.py"
-    assert [name for name in mf.__all__ if f"### {name}\n" not in pages["api.md"]] == []
+    assert [name for name in [*mf.__all__, *mf._OPTIONAL] if f"### {name}\n" not in pages["api.md"]] == []
 
 
 def parse(name, *arguments):
