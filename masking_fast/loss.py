@@ -1,11 +1,12 @@
 """The drop-in loss."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -18,6 +19,7 @@ from masking_fast.ops.estimator import Estimator
 from masking_fast.ops.learners import Learner
 from masking_fast.ops.posterior import Joint
 from masking_fast.ops.trusted import WEIGHT, CrossEntropy, vetted, weigh
+from masking_fast.sparse.layout import diagonal
 from masking_fast.transition import Transition
 
 MOST_STEPS = 64  # shapes of batch for which a module keeps a planned step
@@ -162,13 +164,8 @@ class Criterion(Estimator):
         summed = loss.where(total > 0, 0) * (total * rest_weight) + losses.sum()
         return summed / (total + checked_mass.sum())
 
-    @cached_property
-    def _identity(self) -> Mask:
-        with torch.device("cpu"):
-            return Mask.identity(self._mask.num_classes)
-
     def _cross_entropy_job(self, logits: Tensor, labels: Tensor) -> Elbo:
-        options = LossOptions(self._identity.layout(logits.device), ignore_index=self.ignore_index)
+        options = LossOptions(diagonal(self._mask.num_classes, logits.device), ignore_index=self.ignore_index)
         return Elbo(logits, labels, reference.widen(logits.new_zeros(logits.shape[1])), None, None, options)
 
     def _head_cross_entropy(
@@ -239,9 +236,15 @@ class MaskingLoss(Criterion):
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor, temperature: Tensor | None) -> Tensor:
         rows = checks.logit_rows(logits, self._mask.num_classes)
-        return dispatch.run(
-            self._cross_entropy_job(rows if temperature is None else rows / temperature, labels)
-        )
+        if is_compiling() or not (rows.is_cpu and dispatch.is_plain(rows)):
+            rows = rows if temperature is None else rows / temperature
+            return dispatch.run(self._cross_entropy_job(rows, labels))
+        # Few rows are checked, and here picking them out waits for no GPU and breaks no graph.
+        (picked,) = (labels != self.ignore_index).nonzero(as_tuple=True)
+        rows = reference.widen(rows.index_select(0, picked))
+        rows = rows if temperature is None else rows / temperature
+        losses = F.cross_entropy(rows, labels.index_select(0, picked), reduction="none")
+        return losses.new_zeros(len(labels)).index_copy(0, picked, losses)
 
     def _signature(self, logits: Tensor, target: Tensor) -> tuple[Any, ...] | None:
         """All that a planned step depends on, but for this module's settings."""

@@ -122,7 +122,10 @@ class ShardedLinearMaskingLoss(Criterion):
 
     def _cross_entropy(self, features: Tensor, labels: Tensor, temperature: Tensor | None) -> Tensor:
         operands, first, group = self._shard(features)
-        batch, layout = class_parallel.Batch.of(labels, group), self._identity.layout(labels.device)
+        batch, layout = (
+            class_parallel.Batch.of(labels, group),
+            diagonal(self._mask.num_classes, labels.device),
+        )
         everyone = value_checks.labels(batch.gather(labels), layout.classes, self.ignore_index)
         live, label = reference.live_labels(everyone, self.ignore_index)
         assert label is not None

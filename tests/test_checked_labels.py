@@ -176,7 +176,7 @@ def test_logits_that_overflow_leave_the_counts_finite():
     assert criterion.checked.isfinite().all()
 
 
-@pytest.mark.parametrize("way", ["compiled", "checkpointed", "fused", "head"])
+@pytest.mark.parametrize("way", ["compiled", "checkpointed", "fused", "head", "compiled head"])
 def test_every_way_of_calling_gives_the_same(way, monkeypatch):
     shrink_chunks(monkeypatch)
     plain, (features, target, checked) = anchored(), batch(24)
@@ -190,11 +190,14 @@ def test_every_way_of_calling_gives_the_same(way, monkeypatch):
         "checkpointed": lambda: checkpoint(other, linear(features), target, checked, use_reentrant=False),
         "fused": lambda: other.fused(features, linear.weight, linear.bias, target, checked),
         "head": lambda: head(features, target, checked=checked),
+        "compiled head": lambda: torch.compile(head, fullgraph=True, backend="aot_eager")(
+            features, target, checked=checked
+        ),
     }[way]()
     expected, leaves = plain(linear(features), target, checked), [features, *linear.parameters()]
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(value, leaves) for value in (loss, expected)))
-    torch.testing.assert_close((head if way == "head" else other).checked, plain.checked)
+    torch.testing.assert_close((head if "head" in way else other).checked, plain.checked)
 
 
 @pytest.mark.parametrize("progress", [0.0, 0.9])

@@ -48,8 +48,8 @@ class Layout(NamedTuple):
 
 def pack(true: Integers, given: Integers, classes: int) -> Layout:
     """Indexes the cells `[true, given]` and the diagonal, in any order and with any repeats."""
-    diagonal = np.arange(classes, dtype=np.int64)
-    keys = np.concatenate([true << 32 | given, diagonal << 32 | diagonal])
+    own = np.arange(classes, dtype=np.int64)
+    keys = np.concatenate([true << 32 | given, own << 32 | own])
     keys.sort()
     keys = keys[np.concatenate([[True], keys[1:] != keys[:-1]])]
     row_of, label_of = (keys >> 32).astype(np.int32), keys.astype(np.int32)
@@ -68,6 +68,12 @@ def pack(true: Integers, given: Integers, classes: int) -> Layout:
     packed = np.concatenate([*starts, stays, row_of, place, cell, row_of[cell], label_of])
     with lasting():
         return Layout(torch.from_numpy(packed), classes, nnz, int(sizes[0].max()), int(sizes[1].max()))
+
+
+def diagonal(classes: int, device: torch.device) -> Layout:
+    """What `pack` gives for no flips, by ops that a compiler can trace."""
+    steps = torch.arange(classes + 1, dtype=torch.int32, device=device)
+    return Layout(torch.cat([steps] * 2 + [steps[:-1]] * 6), classes, classes, 1, 1)
 
 
 def locate(inner: Layout, outer: Layout) -> tuple[Tensor, Tensor]:
