@@ -23,6 +23,7 @@ from masking_fast.head import TopK
 from masking_fast.loss import Criterion
 from masking_fast.mask import Classes, Mask
 from masking_fast.ops import checks, class_parallel, fusion
+from masking_fast.sparse.layout import diagonal
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
