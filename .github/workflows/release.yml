@@ -58,4 +58,4 @@ jobs:
           uv pip install ./*.tar.gz hypothesis pytest tensorboard
           rm -r masking_fast masking_fast.egg-info
       - run: .venv/bin/masking-fast demo
-      - run: .venv/bin/python -m pytest -q tests/backends/conformance tests/test_{audit,cli,data,docs,import,mask,train}*.py
+      - run: .venv/bin/python -m pytest -q tests/{backends/conformance,data,io,train} tests/test_{cli,docs,import,mask}.py
