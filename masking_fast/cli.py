@@ -1,7 +1,6 @@
 """The `masking-fast` command. Each command imports what it needs, so that `--help` loads no torch."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -11,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from masking_fast._base.errors import USER_ERRORS
+from masking_fast._base.errors import USER_ERRORS, is_out_of_memory
 from masking_fast.train.methods import method_names
 from masking_fast.train.reproduce.paper import COMPARISONS
 from masking_fast.train.settings import CHOICES, Settings
@@ -20,10 +19,6 @@ TRAIN_EXTRA_MODULES = {
     *("PIL", "accelerate", "matplotlib", "safetensors"),
     *("sklearn", "timm", "tomlkit", "torchvision"),
 }
-# As torch's allocators and CUDA's libraries say it, and as a loader says that its worker was killed for it.
-OUT_OF_MEMORY = re.compile(
-    "out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|killed by signal: Killed"
-)
 
 app = typer.Typer(
     help="Train classifiers on noisy labels with MASKING.",
@@ -111,7 +106,9 @@ def train(
     clean_train: Annotated[bool, _data("Use a clean_train split as checked labels.")] = Settings.clean_train,
     noise: Annotated[str | None, _data("Corrupt the training labels: tridiagonal, column or block.")] = None,
     train_limit: TrainLimit = None,
-    flip: Annotated[bool, _data("Mirror training images. Turn it off for digits and text.")] = Settings.flip,
+    flip: Annotated[
+        bool | None, _data("Mirror training images. Turn it off for digits and text.", default="on")
+    ] = None,
     method: Annotated[str, _method(f"One of: {', '.join(method_names())}.")] = Settings.method,
     mask: Annotated[
         str | None,
@@ -320,12 +317,12 @@ def _one_line_errors(out_of_memory: str = "close other programs") -> Iterator[No
         _fail(f'this command needs {module}: run pip install ".[train]" in the masking-fast checkout')
     except BrokenPipeError:  # As after `| head`, where Typer ends quietly.
         raise
-    except USER_ERRORS as error:
-        _fail(str(error))
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
-            raise
-        _fail(f"out of memory: {out_of_memory}")
+    except Exception as error:
+        if is_out_of_memory(error):
+            _fail(f"out of memory: {out_of_memory}")
+        if isinstance(error, USER_ERRORS):
+            _fail(str(error))
+        raise
 
 
 def _fail(message: str) -> NoReturn:

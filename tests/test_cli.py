@@ -89,8 +89,9 @@ def test_a_missing_extra_is_named(tmp_path, arguments):
     assert 'pip install ".[train]"' in line
 
 
-def test_demo_recovers_the_accuracy(tmp_path):
-    result = command("demo", "--out", tmp_path)
+def test_demo_recovers_the_accuracy_with_the_extra_demo_alone(tmp_path):
+    result = command_without({"matplotlib", "simplejpeg", "timm", "torchvision"}, "demo", "--out", tmp_path)
+    assert result.returncode == 0, result.stderr
     metrics = metrics_of(tmp_path)
     assert metrics["method"] == "masking"
     assert metrics["test_accuracy"] >= 0.85
@@ -286,11 +287,36 @@ def test_a_bad_settings_file_is_named(data, tmp_path, text, message):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.fixture(scope="module")
+def stopped(data, tmp_path_factory):
+    """The command of a run that has a model to predict with, and a checkpoint to continue from."""
+    arguments = "train", data, "--epochs", 1, "--model", "tiny-cnn", "--out", tmp_path_factory.mktemp("run")
+    succeed(*arguments, "--batch-size", 63)
+    (arguments[-1] / "metrics.json").unlink()
+    return *arguments[:-2], "--batch-size", 63, *arguments[-2:]
+
+
 @pytest.mark.parametrize(
-    "exhaust", [lambda *_: torch.empty(2**60, dtype=torch.uint8), lambda *_: bytes(2**60)]
+    "exhaust", [lambda *_, **__: torch.empty(2**60, dtype=torch.uint8), lambda *_, **__: bytes(2**60)]
 )
-def test_running_out_of_memory_says_what_to_lower(data, tmp_path, monkeypatch, exhaust):
-    monkeypatch.setattr("masking_fast.train.loop.Loop._step", exhaust)
-    monkeypatch.setattr("masking_fast.audit.command.run_audit", exhaust)
-    assert "out of memory: lower --batch-size" in error_of(command("train", data, "--out", tmp_path))
-    assert "out of memory" in error_of(command("audit", "--logits", "a", "--labels", "b", "--out", "c"))
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("train", "masking_fast.train.device_model.Classifier.forward"),
+        ("train", "torch.load"),
+        ("train", "PIL.Image.Image.convert"),
+        ("predict", "masking_fast.train.device_model.Classifier.forward"),
+        ("predict", "PIL.Image.Image.convert"),
+        ("audit", "masking_fast.audit.command.run_audit"),
+    ],
+)
+def test_running_out_of_memory_says_what_to_lower_and_blames_no_file(
+    data, stopped, monkeypatch, name, place, exhaust
+):
+    arguments, advice = {
+        "train": (stopped[1:], "lower --batch-size"),
+        "predict": ((stopped[-1], data), "lower --batch-size"),
+        "audit": (("--logits", "a", "--labels", "b", "--out", "c"), "audit fewer rows"),
+    }[name]
+    monkeypatch.setattr(place, exhaust)
+    assert f"out of memory: {advice}" in error_of(command(name, *arguments))

@@ -1,10 +1,15 @@
 """The error for input that the user can mend."""
 
+import re
 from bisect import bisect
 from collections.abc import Collection
 from difflib import get_close_matches
 
 _MOST_COMPARED = 10_000
+# As the system, torch's allocators and CUDA's libraries say it, and a loader whose worker was killed for it.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|(can't|Cannot) allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|by signal: Killed"
+)
 
 
 class InputError(ValueError):
@@ -13,6 +18,14 @@ class InputError(ValueError):
 
 USER_ERRORS = (InputError, FloatingPointError, OSError)
 """What the user can mend: bad input, a run that diverged, a full disk. Anything else is a bug."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where a reader has taken it for a fault of its file, and raised an `InputError` from it."""
+    if isinstance(error, InputError):
+        return is_out_of_memory(error.__cause__)
+    said = isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(error))
+    return isinstance(error, MemoryError) or bool(said)
 
 
 def require_known(kind: str, name: str, known: Collection[str]) -> None:

@@ -71,7 +71,7 @@ class Split:
         """The samples to train on, and a share of each class to hold out.
 
         A hash of each file's own name decides, so a new class or a moved file changes little else. Samples
-        that an earlier run has `trained` on are held out only if their class has too few others.
+        that an earlier run has `trained` on are never held out.
 
         The share is a fifth up to 5,000 samples, and falls to a tenth from 10,000. A class of fewer than
         three samples is only trained on.
@@ -85,7 +85,12 @@ class Split:
         sizes, unseen = np.bincount(labels), np.bincount(labels, ~seen)
         wanted = np.maximum((share * sizes).round(), sizes > 2)
         place = np.arange(len(self)) - (sizes.cumsum() - sizes)[labels[order]]
-        held = place < np.where(2 * unseen >= wanted, np.minimum(wanted, unseen), wanted)[labels[order]]
+        held = place < np.minimum(wanted, unseen)[labels[order]]
+        if seen.any() and not held.any():
+            raise InputError(
+                f"the run of --init has trained on the samples of {self.list_file}, by their names, so none "
+                "can be held out: add a test split"
+            )
         if not held.any():
             raise InputError(f"{self.list_file} has too few samples of each class to hold any out")
         return self.select(np.sort(order[~held]).tolist()), self.select(np.sort(order[held]).tolist())
@@ -116,7 +121,7 @@ class Dataset:
     have a noisy label, with that label. `beyond_limit` names the samples that `limited` left out.
     `name` marks data that has a recipe of its own.
     `parted` says that `test` was taken from the training data. `grey_levels` scale 16-bit and float images.
-    `uncleaned` still has any copies of held-out images, as the runs of release 0.1 had.
+    `uncleaned` still has any copies of held-out samples, as the runs of release 0.1 had.
     """
 
     classes: list[str]
@@ -158,13 +163,4 @@ class Dataset:
             digest.update(torch.stack([split.labels, split.original_labels()]).numpy().tobytes())
         for image in self.train.sample(content):
             digest.update(image)
-        return digest.hexdigest()
-
-    @cached_property
-    def held_out_digest(self) -> str:
-        """A hash of some pixels of the validation and test splits."""
-        digest = hashlib.sha256()
-        for split in filter(None, (self.test, self.validation)):
-            for image in split.sample(content, 256):
-                digest.update(image)
         return digest.hexdigest()

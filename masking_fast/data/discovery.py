@@ -93,20 +93,16 @@ def _dataset(
     """With no test split, a part of the training split becomes one."""
     if parted := "test" not in splits:
         whole = splits["train"]
-        seen = whole.among(trained)
-        splits["train"], splits["test"] = whole.parted(seen)
+        splits["train"], splits["test"] = whole.parted(whole.among(trained))
         notes.append(
             f"there is no test split, so {len(splits['test']):,} of the {len(whole):,} samples are held "
             "out, by class and the same at every run"
         )
-        if again := len(seen.intersection(splits["test"].names)):
+        if untested := sorted({*whole.labels.tolist()} - {*splits["test"].labels.tolist()}):
+            which = " that the run of --init has not trained on" * bool(trained)
             notes.append(
-                f"the run of --init seems to have trained on {again:,} of them, which flatters the accuracy: "
-                "add a test split"
-            )
-        if len(rare := ((sizes := whole.labels.bincount()) * (sizes < 3)).nonzero()):
-            notes.append(
-                f"{len(rare):,} class(es) have too few samples to test, such as {classes[rare[0]]!r}"
+                f"{len(untested):,} class(es) have too few samples{which} to test, such as "
+                f"{classes[untested[0]]!r}"
             )
     given: dict[str, Any] = splits
     return Dataset(classes, **given, name=name, notes=notes, parted=parted)

@@ -29,6 +29,9 @@ class Features(Sequence[np.ndarray]):
     def __getitem__(self, rows: Any) -> Any:
         return self.table[self.rows[rows]]
 
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (row for rows in self._parts() for row in self[rows])
+
     @property
     def width(self) -> int:
         return self.table.shape[1]
@@ -43,10 +46,13 @@ class Features(Sequence[np.ndarray]):
         return (torch.from_numpy(self[rows.numpy()]) for rows in batches)
 
     def require_finite(self) -> None:
-        step = max(_SCAN // self.width, 1)
-        for rows in (slice(top, top + step) for top in range(0, len(self), step)):
+        for rows in self._parts():
             if len(odd := self.rows[rows][~np.isfinite(self[rows]).all(1)]):
                 raise InputError(f"{self.file} has a value that is not finite in row {odd[0]}")
+
+    def _parts(self) -> Iterator[slice]:
+        step = max(_SCAN // self.width, 1)
+        return (slice(top, top + step) for top in range(0, len(self), step))
 
 
 class _Joined:

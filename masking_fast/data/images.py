@@ -1,5 +1,6 @@
 """Any image, decoded to upright 8-bit RGB."""
 
+import hashlib
 import io
 import os
 import stat
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from masking_fast._base.errors import InputError
+from masking_fast._base.errors import InputError, is_out_of_memory
 
 try:
     import simplejpeg
@@ -72,6 +73,10 @@ def content(source: ImageSource) -> bytes:
         raise InputError(f"cannot read the image {source}: {cause}") from error
 
 
+def fingerprint(source: ImageSource) -> bytes:
+    return hashlib.sha256(content(source)).digest()
+
+
 def thumbnail(source: ImageSource, side: int = 160) -> bytes | None:
     """A JPEG that fits in a square, if the image can be read."""
     try:
@@ -108,6 +113,8 @@ def decode(source: ImageSource, at_least: int | None = None, rough: bool = False
     except UnidentifiedImageError as error:
         raise InputError(f"cannot read the image {source}: it is broken, or in an unknown format") from error
     except Exception as error:  # Pillow's decoders raise many types on a damaged file.
+        if is_out_of_memory(error):  # The file must not be skipped as broken.
+            raise
         raise InputError(f"cannot read the image {source}: {error}") from error
 
 
@@ -120,12 +127,18 @@ def _is_plain_jpeg(image: Image.Image) -> bool:
 
 def _to_rgb(image: Image.Image, levels: Sequence[float] | None = None) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey.
-        black, white = levels or (0, 1 if image.mode == "F" else WHITES[-1])
-        pixels = (
-            (np.nan_to_num(np.asarray(image, np.float64)).clip(black, white) - black) * 255 / (white - black)
-        )
+        pixels = np.nan_to_num(np.asarray(image, np.float64))
+        black, white = levels or (0, _own_white(image.mode, pixels.max()))
+        pixels = (pixels.clip(black, white) - black) * 255 / (white - black)
         image = Image.fromarray(pixels.round().astype(np.uint8))
     if image.has_transparency_data:
         # Dropping alpha would turn black ink on a clear background into a black square.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _own_white(mode: str, brightest: float) -> int:
+    """For a model that has no `grey_levels`. The 32-bit modes state no range, so it is inferred."""
+    if mode.startswith("I;16") or brightest > WHITES[0]:
+        return WHITES[-1]
+    return 1 if mode == "F" and brightest <= 1 else WHITES[0]

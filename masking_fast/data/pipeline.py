@@ -3,14 +3,15 @@
 An image's crop is a function of the numbers drawn for it, whatever its batch, process or worker.
 """
 
+import hashlib
 import multiprocessing
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,8 +23,9 @@ from masking_fast._base.errors import InputError
 from masking_fast.data.crops import central_square, random_part
 from masking_fast.data.dataset import Split
 from masking_fast.data.features import Features
-from masking_fast.data.images import decode
+from masking_fast.data.images import decode, fingerprint
 
+T = TypeVar("T")
 SMALL_SIDE = 64
 MEMORY_LIMIT = 4 << 30
 GPU_SHARE = 0.25  # Of a GPU's free memory: a larger split stays on the host.
@@ -79,6 +81,19 @@ def open_pipeline(
     ):
         padded[rows] = np.pad(squares, [(0, 0), (reach, reach), (reach, reach), (0, 0)], mode="edge")
     return InMemory(torch.from_numpy(padded).to(device if _has_space(device, padded.nbytes) else "cpu"), side)
+
+
+def digest_samples(split: Split, workers: int, progress: Progress) -> str:
+    """A hash of every byte of every sample. Nothing is decoded, so it takes a small part of an epoch."""
+    if isinstance(split.images[0], str):
+        scan = _scan(split, range(len(split)), fingerprint, workers, progress)
+        prints: Iterable[bytes] = (own for _, part in scan for own in part)
+    else:
+        prints = map(fingerprint, split.images)
+    digest = hashlib.sha256()
+    for own in prints:
+        digest.update(own)
+    return digest.hexdigest()
 
 
 def _has_space(device: torch.device, size: int) -> bool:
@@ -205,8 +220,8 @@ def _corner(source: Any) -> np.ndarray:
 
 
 def _scan(
-    split: Split, rows: range, reader: Callable[[Any], np.ndarray], workers: int, progress: Progress
-) -> Iterator[tuple[range, list[np.ndarray]]]:
+    split: Split, rows: range, reader: Callable[[Any], T], workers: int, progress: Progress
+) -> Iterator[tuple[range, list[T]]]:
     """Read each image once. Several faults are named together, as a scan of a million images is slow."""
     parts = [rows[start : start + IMAGES_PER_WORKER] for start in range(0, len(rows), IMAGES_PER_WORKER)]
     task = progress.add_task("reading images", total=len(rows))
@@ -223,8 +238,8 @@ def _scan(
     progress.remove_task(task)
 
 
-def _attempt(split: Split, reader: Callable[[Any], np.ndarray], rows: list[int]) -> list[np.ndarray | str]:
-    items: list[np.ndarray | str] = []
+def _attempt(split: Split, reader: Callable[[Any], T], rows: list[int]) -> list[T | str]:
+    items: list[T | str] = []
     for row in rows:
         try:
             items.append(split.read(row, reader))

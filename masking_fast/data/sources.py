@@ -14,10 +14,13 @@ from masking_fast._base.errors import InputError
 from masking_fast.data import cifar
 from masking_fast.data.dataset import Dataset, Split
 from masking_fast.data.discovery import read_folder
-from masking_fast.data.images import grey_levels, scaled
+from masking_fast.data.features import Features
+from masking_fast.data.images import fingerprint, grey_levels, scaled
 from masking_fast.data.paths import locate
 from masking_fast.io.classes import number_labels
 from masking_fast.io.lists import Columns, Rows, as_listed, read_list
+
+DISTINCT_VALUES = 32  # Two samples may share a row of features with fewer, such as counts or one-hot codes.
 
 
 def read_dataset(
@@ -26,10 +29,12 @@ def read_dataset(
     train_limit: int | None = None,
     columns: Columns | None = None,
     trained: Collection[str] = (),
+    cleaned: bool = True,
 ) -> Dataset:
     """`data` is a folder or a table or, if there is none of that name, `cifar10` or `cifar100`.
 
-    `trained` names samples that the model has seen, which are the last to be held out.
+    `trained` names samples that the model has seen, which are not held out. Unless `cleaned`, copies of
+    held-out samples stay.
     """
     root, columns = Path(data), columns or Columns()
     either = columns._replace(required=False)  # The names may be those of the data's table, or of `labels`.
@@ -39,8 +44,12 @@ def read_dataset(
     if table is not None:
         dataset = _relabel(dataset, table, root.parent if root.is_file() else root)
     dataset = _without_held_out(dataset)
-    if isinstance(dataset.train.images[0], str):
+    if not cleaned:
+        dataset = replace(dataset, uncleaned=dataset)
+    elif isinstance(dataset.train.images[0], str):
         dataset = replace(_on_one_scale(_without_copies(dataset)), uncleaned=dataset)
+    elif isinstance(dataset.train.images, Features):
+        dataset = replace(_without_copied_rows(dataset), uncleaned=dataset)
     return dataset if train_limit is None else dataset.limited(train_limit)
 
 
@@ -146,6 +155,17 @@ def _without_copies(dataset: Dataset) -> Dataset:
     return _leaving_out(dataset, copies, "copy(s) of validation or test images")
 
 
+def _without_copied_rows(dataset: Dataset) -> Dataset:
+    held_out = {
+        fingerprint(row) for split in (dataset.test, dataset.validation) if split for row in split.images
+    }
+
+    def copies(split: Split) -> Iterable[bool]:
+        return (fingerprint(row) in held_out and len({*row}) >= DISTINCT_VALUES for row in split.images)
+
+    return _leaving_out(dataset, copies, "copy(s) of validation or test rows")
+
+
 def _leaving_out(dataset: Dataset, find: Callable[[Split], Iterable[bool]], what: str) -> Dataset:
     notes = list(dataset.notes)
 
@@ -153,7 +173,10 @@ def _leaving_out(dataset: Dataset, find: Callable[[Split], Iterable[bool]], what
         if not any(found := list(find(split))):
             return split
         if all(found):
-            raise InputError(f"every image in {split.list_file} is a validation or test image too")
+            raise InputError(
+                f"every sample in {split.list_file} is a validation or test sample too: remove those splits, "
+                "and a part is held out"
+            )
         example = split.names[found.index(True)]
         notes.append(f"left out {sum(found):,} {what} from {split.list_file}, such as {example}")
         return split.select([row for row, held in enumerate(found) if not held])

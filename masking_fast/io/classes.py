@@ -23,6 +23,8 @@ HEADER_WORDS = {*NAME_COLUMNS, *LABEL_COLUMNS, "categories", "x", "0"}
 NAME_THE_CLASSES = "name all classes in a classes.txt"
 _WHOLE_NUMBER = re.compile(r"0*(\d{1,18})(?:[.,]0+)?")
 _WITH_EXPONENT = re.compile(r"\d(?:\.\d{1,18})?[eE]\+0\d")  # as numpy.savetxt writes any number
+# After a path and a space: a number and more numbers, or a label and its split.
+_SEVERAL_CELLS = re.compile(r"\d+(\s+[-+.\de]+)+|.*\s(train|val|valid|validation|test)", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]000")  # or a whole number with three decimals
 
 
@@ -77,6 +79,11 @@ def unused_classes(file: Path, classes: list[str], labels: Tensor, by_number: bo
 def listed_classes(*lists: Rows) -> list[str]:
     """The labels that all the lists use. One that another list lacks is more likely a slip than a class."""
     counts = [Counter(rows.labels) for rows in lists]
+    if not lists[0].header and all(map(_SEVERAL_CELLS.fullmatch, counts[0])):
+        problem = (
+            f"{lists[0].labels[0]!r} seems to be several columns: name them in a header, such as path label"
+        )
+        raise line_error(lists[0].file, lists[0].lines[0], f"{problem} split, or {NAME_THE_CLASSES}")
     spellings = [_by_key(count) for count in counts]
     for rows, own in zip(lists, spellings, strict=True):
         for other, theirs in zip(lists, spellings, strict=True):

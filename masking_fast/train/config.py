@@ -11,7 +11,7 @@ from tomlkit.exceptions import TOMLKitError
 from masking_fast._base.errors import InputError, require_known
 from masking_fast.data.structures import MASKS
 from masking_fast.io.text import read_lines
-from masking_fast.train.settings import Settings
+from masking_fast.train.settings import CORRECTIONS, NO_FILE, Settings
 
 FORMAT_VERSION = 1
 PATHS = ("data", "labels", "checked", "mask", "taxonomy", "noisy_run", "init", "out")
@@ -20,6 +20,8 @@ PATHS = ("data", "labels", "checked", "mask", "taxonomy", "noisy_run", "init", "
 def to_toml(settings: Settings) -> str:
     """With absolute paths, so that the file serves from anywhere."""
     chosen = {name: value for name, value in asdict(settings).items() if value is not None}
+    if settings.init is not None:
+        chosen |= {name: NO_FILE for name in CORRECTIONS if name not in chosen}
     return tomlkit.dumps({"format_version": FORMAT_VERSION, **_anchored(chosen, Path())})
 
 
@@ -58,4 +60,5 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         del paths["data"]
     if "mask" in paths and (values["mask"] in MASKS or not paths["mask"].exists()):
         del paths["mask"]
-    return values | {name: os.path.abspath(path) for name, path in paths.items()}
+    declined = [name for name in CORRECTIONS if values.get(name) == NO_FILE]
+    return values | {name: os.path.abspath(path) for name, path in paths.items() if name not in declined}

@@ -29,10 +29,11 @@ def run_demo(out: Path) -> None:
     digits = read_digits()
     out = first_unused(out)
     experiments = [Experiment(digits, replace(SETTINGS, method=method)) for method in ("noisy", "masking")]
-    with RunFolder(out).claimed(experiments[1].identity(), to_toml(experiments[1].settings)):
+    progress = progress_bar(console)
+    loader = Loader(progress, workers=0)
+    with RunFolder(out).claimed(experiments[1].identity(loader), to_toml(experiments[1].settings)):
         console.print(f"Training twice on {len(digits.train):,} handwritten digits with {NOISE} label noise.")
-        with progress_bar(console) as progress:
-            loader = Loader(progress, workers=0)
+        with progress:
             noisy, masking = (experiment.run(loader) for experiment in experiments)
         masking.metrics["cross_entropy_test_accuracy"] = noisy.metrics["test_accuracy"]
         results.save(masking, out)

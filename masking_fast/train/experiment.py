@@ -85,8 +85,10 @@ class Experiment:
         self.settings = replace(
             self.recipe.fill(settings),
             mask=self.task.mask_name if self.kind.uses_mask else None,
+            flip=settings.mirrors,
             estimate=settings.estimate or self.kind.default_estimate,
         )
+        self.split = self.task.given  # A method may choose another.
         if not self.lacks_mask:
             self._build_method()
         set_seed(settings.seed)  # Every method starts from the same weights, whatever it has drawn.
@@ -100,6 +102,11 @@ class Experiment:
         learns_one = len(self.dataset.classes) <= self.kind.learns_mask_up_to
         return self.kind.uses_mask and self.task.mask is None and not learns_one
 
+    @property
+    def trained(self) -> Split:
+        """`split`, and then any checked samples that it lacks."""
+        return self.task.checked.split if self.task.checked else self.split
+
     def use_mask(self, mask: Mask) -> None:
         """Give the method a mask that the settings do not name."""
         self.task = replace(self.task, mask=mask, start=self.task.start and self.task.start.carried_to(mask))
@@ -110,16 +117,18 @@ class Experiment:
         self.method = self.kind(self.task)
         self.split = self.method.split()
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, loader: Loader) -> dict[str, Any]:
         """All that decides the weights."""
         chosen = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
         if self.kind.uses_mask and not names_a_mask(self.dataset, self.settings):
             chosen["mask"] = "left out"
         elif self.kind.uses_mask and chosen["mask"] not in MASKS:  # A file may move, but not change.
             chosen |= {"mask": None, "mask_digest": self.task.require_mask().digest().hex()}
+        held_out = filter(None, (self.dataset.test, self.dataset.validation))
         return {
             "data_digest": self.dataset.digest,
-            "held_out_digest": self.dataset.held_out_digest,
+            "trained_digest": loader.digest(self.trained),
+            "held_out_digests": [loader.digest(split) for split in held_out],
             "init_digest": self.start and self.start.digest,
             "checked_digest": self.task.checked and self.task.checked.digest(),
             "processes": ranks.world().num_processes,
@@ -149,8 +158,7 @@ class Experiment:
             for name, split in held_out.items()
             if split is not None
         }
-        trained = self.task.checked.split if self.task.checked else self.split  # `split` comes first in it.
-        images = loader.pipeline(trained, recipe.image_size, check=fresh)
+        images = loader.pipeline(self.trained, recipe.image_size, check=fresh)
         if fresh and settings.estimate is not None:
             if noisy_model is None:
                 raise ValueError(f"{settings.method} starts from a noisy run, and was given none")

@@ -27,7 +27,8 @@ FILES = IDENTITY, SETTINGS, CHECKPOINT, MODEL, MASK, *findings.FILES, LABELS, ME
 LEFT_OUT = "left_out"  # In an identity: the settings that the recipe chose. Runs of release 0.1 lack it.
 DIFFERENCES = {
     "data_digest": "other data or labels",
-    "held_out_digest": "other data in its test or validation split",
+    "trained_digest": "other data or labels",
+    "held_out_digests": "other data in its test or validation split",
     "mask_digest": "another mask or taxonomy",
     "init_digest": "another --init",
     "checked_digest": "other checked labels",
@@ -139,7 +140,7 @@ def _differences(found: dict[str, Any], wanted: dict[str, Any], other: str) -> s
     found = {**wanted, "init_digest": None, "checked_digest": None, "mask_digest": None, **found}
     names = {name for name in wanted if found[name] != wanted[name]} - {LEFT_OUT}
     names -= {"mask_digest"} if "mask" in names else set()
-    names -= {"held_out_digest"} if "data_digest" in names else set()
+    names = names - {"trained_digest", "held_out_digests"} or names  # Other names or settings pick others.
     names = names - {*wanted.get(LEFT_OUT, ())} or names  # The recipe's choices follow from the others.
     return "; ".join(
         DIFFERENCES.get(name) or f"{_option(name, found)}, where {other} has {_option(name, wanted)}"

@@ -3,7 +3,7 @@
 from rich.progress import Progress
 
 from masking_fast.data.dataset import Split
-from masking_fast.data.pipeline import Pipeline, Streamed, default_workers, open_pipeline
+from masking_fast.data.pipeline import Pipeline, Streamed, default_workers, digest_samples, open_pipeline
 from masking_fast.train import ranks
 
 
@@ -14,6 +14,14 @@ class Loader:
         self.progress = progress
         self.workers = default_workers(ranks.processes_here()) if workers is None else workers
         self._open: dict[tuple[int, int], tuple[Split, Pipeline]] = {}
+        self._digests: dict[int, tuple[Split, str]] = {}
+
+    def digest(self, split: Split) -> str:
+        """Of all its samples, as this process reads them."""
+        if (key := id(split.images)) not in self._digests:
+            digests = ranks.on_each(lambda: digest_samples(split, self.workers, self.progress))
+            self._digests[key] = split, digests[ranks.world().process_index]
+        return self._digests[key][1]
 
     def pipeline(self, split: Split, side: int, check: bool = True) -> Pipeline:
         """With `check`, a broken image is named now. Otherwise that may wait for the batch that it is in."""

@@ -130,7 +130,13 @@ class Loop:
     def _train_epoch(
         self, images: Pipeline, epoch: int, save: Callable[[dict[str, Any]], None]
     ) -> Iterator[None]:
-        drawn = len(self.labels), self.settings.seed, epoch, self.settings.flip, self.recipe.alternates_flips
+        drawn = (
+            len(self.labels),
+            self.settings.seed,
+            epoch,
+            self.settings.mirrors,
+            self.recipe.alternates_flips,
+        )
         orders, draws = zip(
             *(draw_epoch(*drawn, view=view) for view in range(self.objective.method.views)), strict=True
         )

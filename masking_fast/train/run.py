@@ -25,7 +25,7 @@ from masking_fast.train.self_audit import audit_out_of_sample
 from masking_fast.train.settings import Settings
 from masking_fast.train.terminal import open_console, progress_bar
 from masking_fast.train.verdict import compare
-from masking_fast.train.warm_start import samples_trained_on
+from masking_fast.train.warm_start import keeping_corrections, samples_trained_on
 
 NAMED_FLIPS = 5
 RECIPE = [field.name for field in fields(Recipe) if hasattr(Settings, field.name)]
@@ -33,8 +33,8 @@ RECIPE = [field.name for field in fields(Recipe) if hasattr(Settings, field.name
 
 def run_training(out: Path, settings: Settings) -> None:
     method_class(settings.method)  # A misspelt name is refused before the data is read.
-    console = open_console()
-    dataset = load_data(settings)
+    settings, console = keeping_corrections(settings), open_console()
+    dataset = load_data(settings, cleaned=not _is_of_release_0_1(RunFolder(out).identity()))
     with progress_bar(console) as progress:
         loader = Loader(progress, settings.workers)
         metrics = train_in(out, dataset, settings, loader, audits=True)
@@ -44,7 +44,7 @@ def run_training(out: Path, settings: Settings) -> None:
     console.print(*verdict, f"test accuracy {metrics['test_accuracy']:.1%}; saved in {out}", sep="\n")
 
 
-def load_data(settings: Settings) -> Dataset:
+def load_data(settings: Settings, cleaned: bool = True) -> Dataset:
     if settings.data is None:
         raise InputError("name the data: a folder, a table, cifar10 or cifar100")
     data, found = settings.data, list[Dataset]()
@@ -52,7 +52,7 @@ def load_data(settings: Settings) -> Dataset:
     def read() -> None:
         columns = Columns(settings.sample_column, settings.label_column)
         trained = samples_trained_on(Path(settings.init)) if settings.init else set()
-        found.append(read_dataset(data, settings.labels, settings.train_limit, columns, trained))
+        found.append(read_dataset(data, settings.labels, settings.train_limit, columns, trained, cleaned))
 
     with ranks.watched():  # One process of each machine goes first, as it may have to download the data.
         ranks.on_each(lambda: read() if ranks.world().is_local_main_process else None)
@@ -70,9 +70,11 @@ def train_in(
     folder, log = RunFolder(out), loader.progress.console.print
     left_out = [name for name in RECIPE if getattr(settings, name) is None]
     experiment = Experiment(*_as_started(folder, dataset, settings))
-    with folder.claimed(experiment.identity() | {LEFT_OUT: left_out}, to_toml(experiment.settings)):
+    with folder.claimed(experiment.identity(loader) | {LEFT_OUT: left_out}, to_toml(experiment.settings)):
         if (metrics := folder.metrics()) is not None:
             log(f"the run in {out} is finished already")
+            if audits and settings.cross_validate and not metrics["settings"].get("cross_validate"):
+                log("note: its audit stays as it is: give --cross-validate to a new run, with another --out")
             return metrics
         _choose_mask(out, experiment, loader)
         for line in _summary(experiment):
@@ -84,7 +86,9 @@ def train_in(
     if audits:
         log(outputs.summary(result.findings, out))
         if result.seen:
-            log("note: the audit is by a model that has trained on these labels; see --cross-validate")
+            log(
+                "note: the audit's model has trained on these labels; a run with --cross-validate avoids that"
+            )
     if experiment.kind.uses_mask:
         found, has_mask = result.findings, experiment.task.mask is not None
         for note in _mask_notes(found.advice, dataset.classes, has_mask, bool(found.wrong_share.sampled)):
@@ -94,13 +98,16 @@ def train_in(
     return result.metrics
 
 
+def _is_of_release_0_1(identity: dict[str, Any]) -> bool:
+    return bool(identity) and "clean_train" not in identity
+
+
 def _as_started(folder: RunFolder, dataset: Dataset, settings: Settings) -> tuple[Dataset, Settings]:
     """A run keeps the recipe and the reading of the data that it started with, whatever today's are."""
     saved = folder.identity()
-    if saved and "clean_train" not in saved:  # Release 0.1 did not learn from that split.
+    if _is_of_release_0_1(saved):  # It did not learn from a clean split, or leave out copies.
         settings = replace(settings, clean_train=False)
-    if "held_out_digest" not in saved and (whole := dataset.uncleaned):  # Release 0.1 left out no copies.
-        readings = (whole, replace(whole, validation=None)) if saved else ()
+        readings = (whole, replace(whole, validation=None)) if (whole := dataset.uncleaned) else ()
         dataset = next((each for each in readings if each.digest == saved.get("data_digest")), dataset)
     gaps = [name for name in RECIPE if getattr(settings, name) is None]
     same = all(getattr(settings, name) == saved.get(name) for name in RECIPE if name not in gaps)

@@ -33,6 +33,8 @@ INCIDENTAL = (
     *("data", "labels", "sample_column", "label_column", "taxonomy", "noisy_run", "compare", "init"),
     *("compile", "cuda_graph", "workers", "checkpoint_every", "tracker", "cross_validate", "checked"),
 )
+# With --init, each of these that the earlier run had must be named again, or be `NO_FILE`.
+CORRECTIONS, NO_FILE = ("labels", "checked"), "none"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Settings:
     model: str | None = None
     pretrained: bool | None = None
     image_size: int | None = None
-    flip: bool = True
+    flip: bool | None = None
 
     epochs: int | None = None
     batch_size: int | None = None
@@ -104,6 +106,10 @@ class Settings:
             raise InputError(
                 f"--learning-rate must be in (0, {LARGEST_LEARNING_RATE}], not {self.learning_rate}"
             )
+
+    @property
+    def mirrors(self) -> bool:
+        return self.flip is not False
 
     def as_noisy(self) -> "Settings":
         """Those of cross-entropy on the same batches."""

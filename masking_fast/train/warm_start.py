@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,16 +18,33 @@ from masking_fast.io.lists import Rows, read_list
 from masking_fast.io.tables import Table
 from masking_fast.mask import Mask
 from masking_fast.train.folder import LABELS, METRICS, MODEL, parse_json
+from masking_fast.train.methods import method_class
 from masking_fast.train.models import LINEAR, ModelCard
-from masking_fast.train.settings import Settings
+from masking_fast.train.settings import CORRECTIONS, NO_FILE, Settings, flag
 from masking_fast.train.weights import load_run
 from masking_fast.transition import Transition
 
-INHERITED = ("model", "pretrained", "image_size", "optimizer", "batch_size")
+INHERITED = ("model", "pretrained", "image_size", "optimizer", "batch_size", "flip")
 
 
 def samples_trained_on(run: Path) -> set[str]:
     return set(read_list(run / LABELS).paths) if (run / LABELS).exists() else set()
+
+
+def keeping_corrections(settings: Settings) -> Settings:
+    """Refuses to go back to the uncorrected labels unless `NO_FILE` says so, which becomes None."""
+    if settings.init is None or not (file := Path(settings.init, METRICS)).is_file():
+        return settings
+    earlier = parse_json(file.read_bytes(), file)["settings"]
+    for name in CORRECTIONS:
+        applies = name != "checked" or method_class(settings.method).takes_checked
+        if applies and earlier.get(name) and getattr(settings, name) is None:
+            raise InputError(
+                f"the run in {settings.init} had {flag(name)} {earlier[name]}, which this run would unlearn: "
+                f"name that file or another, or pass {flag(name)} {NO_FILE}"
+            )
+    declined: dict[str, Any] = {name: None for name in CORRECTIONS if getattr(settings, name) == NO_FILE}
+    return replace(settings, **declined)
 
 
 def _spelt_as(earlier: list[str], classes: list[str]) -> list[str]:

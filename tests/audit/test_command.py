@@ -246,7 +246,7 @@ def test_a_model_that_memorises_still_gives_the_mask_and_the_suspects(tmp_path, 
     for name, array in {
         "train": features,
         "train_labels": given,
-        "test": features,
+        "test": features + 0.01,
         "test_labels": true,
     }.items():
         np.save(tmp_path / name, array)

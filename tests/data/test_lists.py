@@ -183,7 +183,7 @@ def test_a_bad_line_is_named(root, last, message, class_file):
         ("path,class,category\nimg/ç.png,cat,pet", "columns 'path', 'class', 'category'"),
         ("img/ç.png,cat\npath,label\nimg/x.jpg,cat", "line 1: this row stands above the header"),
         ('text,label\n"Shares fell, again.",cat', "train reads images or saved features"),
-        (HELD_OUT, "is a validation or test image too"),
+        (HELD_OUT, "is a validation or test sample too"),
     ],
 )
 def test_a_bad_file_is_named(root, text, message):

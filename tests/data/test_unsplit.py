@@ -38,7 +38,7 @@ def test_a_table_in_any_order_holds_out_the_same(photos):
     assert set(read_dataset(table).test.names) == set(read_dataset(str(photos)).test.names) == expected
 
 
-def test_a_new_class_changes_no_other_and_what_was_trained_on_is_held_out_last(photos):
+def test_a_new_class_changes_no_other_and_what_was_trained_on_is_not_held_out(photos):
     before = read_dataset(str(photos))
     write_images(photos, [f"ant/{n}.png" for n in range(5)], [0] * 5)
     assert read_dataset(str(photos)).test.names[1:] == before.test.names
@@ -56,9 +56,21 @@ def test_a_trained_image_that_moves_to_another_class_is_not_held_out(photos):
     assert after.test.labels.bincount().tolist() == [2, 2, 1]
 
 
-def test_a_held_out_part_that_was_trained_on_is_named(photos):
-    notes = read_dataset(str(photos), trained={path for path, _ in LABELLED}).notes
-    assert "have trained on 7 of them" in notes[1]
+def test_what_was_trained_on_is_never_held_out(photos):
+    dataset = read_dataset(str(photos), trained={path for path, _ in LABELLED[1:30]})
+    assert dataset.test.labels.bincount().tolist() == [1, 0, 1]
+    assert dataset.test.names[0] == LABELLED[0][0]
+    assert "has not trained on to test, such as 'dog'" in dataset.notes[1]
+    with raises_naming(InputError, "--init", "add a test split"):
+        read_dataset(str(photos), trained={path for path, _ in LABELLED})
+
+
+@pytest.mark.parametrize("rest", ["{number} 0.9", "{number} 10 20 30 40", "{label} train"])
+def test_further_columns_after_spaces_make_no_classes(photos, rest):
+    lines = [f"{path} {rest.format(label=label, number=len(label))}" for path, label in LABELLED]
+    (photos / "all.txt").write_text("\n".join(lines))
+    with raises_naming(InputError, "line 1", "several columns", "header"):
+        read_dataset(str(photos / "all.txt"))
 
 
 def test_an_accent_stored_in_two_ways_is_one_class(photos):
@@ -114,3 +126,14 @@ def test_features(tmp_path):
     assert [f"train/{row[0] / 2:.0f}" for row in test.images[:]] == test.names
     with raises_naming(InputError, "is not a table", "folder"):
         read_dataset(str(tmp_path / "train.npy"))
+
+
+@pytest.mark.parametrize(("kind", "left"), [(np.asarray, 9), (np.sign, 10)], ids=["embeddings", "codes"])
+def test_a_copy_of_a_test_row_is_left_out_unless_it_may_be_chance(tmp_path, kind, left):
+    rows = kind(np.random.default_rng(0).normal(size=(12, 64)))
+    for split, part in ("train", rows[:10]), ("test", rows[9:]):
+        np.save(tmp_path / split, part)
+        np.save(tmp_path / f"{split}_labels", np.arange(len(part)) % 2)
+    dataset = read_dataset(str(tmp_path))
+    assert dataset.train.names == [f"train/{row}" for row in range(left)]
+    assert sum("left out 1 copy(s)" in note for note in dataset.notes) == 10 - left

@@ -178,6 +178,19 @@ class TestInit:
         again = command("train", photos, "--out", tmp_path, "--model", "tiny-cnn", "--epochs", 1)
         assert "another --init" in error_of(again)
 
+    @pytest.mark.parametrize("name", ["labels", "checked"])
+    def test_corrections_and_no_flip_are_not_dropped_unasked(self, features, name):
+        rows = "".join(f"{sample},0,0\n" for sample in read_dataset(str(features)).train.names)
+        (features / "mine.csv").write_text(f"sample,label,true\n{rows}")
+        arguments = "train", features, "--epochs", 1, "--no-cross-validate", "--out"
+        succeed(*arguments, features / "first", f"--{name}", features / "mine.csv", "--no-flip")
+        arguments += features / "next", "--init", features / "first"
+        assert f"had --{name} {features / 'mine.csv'}" in error_of(command(*arguments))
+        succeed(*arguments, f"--{name}", "none")
+        assert metrics_of(features / "next")["settings"].items() >= {(name, None), ("flip", False)}
+        again = "--config", features / "next/settings.toml", "--out", features / "next"
+        assert "finished already" in succeed("train", *again)
+
     def test_a_run_that_cannot_serve_is_named(self, photos, run, features):
         out = "--out", features / "run"
         assert "trained on images" in error_of(command("train", features, *out, "--init", run))

@@ -1,7 +1,5 @@
 """`train --checked`, and the `clean_train` split."""
 
-import json
-
 import numpy as np
 import pytest
 from kit.trainer import (
@@ -74,16 +72,6 @@ def test_a_clean_split_is_learned_from_but_not_audited(data, tmp_path):
     assert len(rows_of(tmp_path / "run/labels.csv")) == 900
     succeed("train", data, "--out", tmp_path / "alone", *QUICK, "--no-clean-train")
     assert metrics_of(tmp_path / "alone")["test_accuracy"] < 0.5
-
-
-def test_a_run_that_started_without_the_clean_split_keeps_to_that(data, tmp_path):
-    write_features(data, "clean_train", 30)
-    arguments = "train", data, "--out", tmp_path / "run", *QUICK, "--epochs", 1
-    succeed(*arguments, "--no-clean-train")
-    identity = json.loads((tmp_path / "run/run.json").read_text())
-    del identity["clean_train"], identity["checked_digest"]  # as release 0.1 wrote it
-    (tmp_path / "run/run.json").write_text(json.dumps(identity))
-    assert "finished already" in succeed(*arguments)
 
 
 def test_an_image_in_both_lists_has_a_given_and_a_checked_label(tmp_path):

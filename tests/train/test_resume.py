@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import json
 import os
 import shutil
 import signal
@@ -10,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -27,7 +27,7 @@ from kit.trainer import (
 from PIL import Image
 
 from masking_fast.train import loop
-from masking_fast.train.methods import method_class, method_names
+from masking_fast.train.methods import method_names
 from masking_fast.train.methods.noisy import Noisy
 
 # Two epochs of five steps.
@@ -148,39 +148,39 @@ def test_other_settings_are_refused(data, half_done, options, message):
     assert files_of(half_done) == before
 
 
-def test_data_may_move_but_not_change(data, half_done, tmp_path):
+def test_data_may_move(data, half_done, tmp_path):
     moved = shutil.copytree(data, tmp_path / "moved")
     assert "continuing" in succeed(*train(moved, half_done, "--workers", 0))
-    Image.new("RGB", (8, 8)).save(moved / "train/c0/0.png")
-    assert "other data or labels" in error_of(command(*train(moved, half_done)))
 
 
-def test_a_finished_run_does_not_vouch_for_other_test_images(data, tmp_path):
-    moved = shutil.copytree(data, tmp_path / "moved")
-    succeed(*train(moved, tmp_path / "run", "--epochs", 1))
-    Image.new("RGB", (8, 8)).save(moved / "test/c0/0.png")
-    assert "other data in its test" in error_of(command(*train(moved, tmp_path / "run", "--epochs", 1)))
+@pytest.mark.parametrize("kind", ["images", "features"])
+def test_a_change_to_any_one_sample_is_refused(tmp_path, kind):
+    """The rows that change are not among those that the quick digest of the data takes."""
+
+    def write(changed=None):
+        for split, rows in ("train", 70), ("test", 4):
+            values = np.arange(rows) + 100 * (split == "test")
+            values[1] += 99 * (split == changed)
+            if kind == "features":
+                np.save(tmp_path / f"{split}.npy", values[:, None] / 100)
+                np.save(tmp_path / f"{split}_labels.npy", np.arange(rows) % 2)
+                continue
+            for row, value in enumerate(values.tolist()):
+                Image.new("L", (4, 4), value).save(tmp_path / f"{split}{row}.png")
+            (tmp_path / f"{split}.txt").write_text("".join(f"{split}{n}.png {n % 2}\n" for n in range(rows)))
+
+    write()
+    arguments = "train", tmp_path, "--out", tmp_path / "run", "--epochs", 1, "--batch-size", 70
+    succeed(*arguments, "--no-cross-validate")
+    assert "its audit stays as it is" in succeed(*arguments, "--cross-validate")
+    for changed, message in ("train", "other data or labels"), ("test", "other data in its test"):
+        write(changed)
+        assert message in error_of(command(*arguments))
 
 
-def test_a_run_of_the_first_release_keeps_its_recipe_its_samples_and_its_proposal(
-    data, tmp_path, monkeypatch
-):
-    """That release had another default model, trained on copies of test images, and proposed a mask."""
-    moved = shutil.copytree(data, tmp_path / "data")
-    shutil.copy(moved / "test/c0/0.png", moved / "train/c0/copy.png")
-    arguments = "train", moved, "--epochs", 1, "--checkpoint-every", 0, "--out"
-    with monkeypatch.context() as release:
-        release.setattr("masking_fast.data.sources._without_copies", lambda dataset: dataset)
-        release.setattr(method_class("masking"), "learns_mask_up_to", 0)
-        succeed(*arguments, tmp_path / "unbroken", "--model", "tiny-cnn")
-        assert "--model tiny-cnn, where" in error_of(command(*arguments, tmp_path / "unbroken"))
-        with stopped_after(9):
-            command(*arguments, tmp_path / "run", "--model", "tiny-cnn")
-    identity = json.loads((file := tmp_path / "run/run.json").read_text())
-    newer = "held_out_digest", "init_digest", "left_out"
-    file.write_text(json.dumps({name: value for name, value in identity.items() if name not in newer}))
-    assert "continuing from step" in succeed(*arguments, tmp_path / "run")
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+def test_a_model_that_was_named_must_be_named_again(data, half_done):
+    options = [option for option in OPTIONS if option not in ("--model", "tiny-cnn")]
+    assert "--model tiny-cnn, where" in error_of(command("train", data, "--out", half_done, *options))
 
 
 def test_a_finished_run_is_left_as_it_is(data, tmp_path):
