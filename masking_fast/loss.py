@@ -34,8 +34,6 @@ def tempering(mask: Mask) -> tuple[float, float]:
 class Criterion(Estimator):
     """What the losses that learn share: the arguments of `MaskingLoss`, and the way from them to a job."""
 
-    weight: Tensor | None
-
     def __init__(
         self,
         mask: Mask | Classes,
@@ -51,19 +49,11 @@ class Criterion(Estimator):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(mask, support, transition, learn, process_group, sync)
+        super().__init__(mask, support, transition, learn, process_group, sync, weight)
         self.structure_weight, self.ignore_index = structure_weight, ignore_index
         self.reduction, self.label_smoothing = reduction, label_smoothing
         self._settings()
         self.alpha, self.beta = tempering(self._mask)
-        if weight is not None:
-            checks.class_weights(weight, self._mask.num_classes, checks.floats("weight", weight))
-
-        self.register_buffer("weight", weight)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        vars(self).get("_steps", {}).clear()  # Each was planned for the settings as they were.
-        super().__setattr__(name, value)
 
     def _job(self, logits: Tensor, target: Tensor, differentiable: bool) -> tuple[Elbo, Learner | None]:
         """The job without its structure term, and this module if it is to learn from it."""
@@ -71,17 +61,17 @@ class Criterion(Estimator):
             checks.floats("logits", logits).device,
             self._settings(),
         )
-        layout, weight = self._support.layout(device), self._buffers["weight"]
+        layout = self._support.layout(device)
         if not planes.suit_kernels(logits, target, layout.classes) or smoothing:
             target = checks.target_rows(planes.classes_last(target), logits, device)
             logits = checks.logit_rows(planes.classes_last(logits), layout.classes)
-        if weight is not None:
+        learns = self.learn and self.training and differentiable and torch.is_grad_enabled()
+        columns, leak, learns = self._transition_for(logits, learns)
+        if (weight := self._buffers["weight"]) is not None:
             if weight.device != device and not (weight.requires_grad or is_compiling()):
                 with lasting():
                     weight = self._buffers["weight"] = weight.to(device)
             weight = checks.class_weights(weight.to(device), layout.classes, logits)
-        learns = self.learn and self.training and differentiable and torch.is_grad_enabled()
-        columns, leak, learns = self._transition_for(logits, learns)
         options = LossOptions(
             layout,
             ignore_index=ignore_index,
@@ -179,6 +169,7 @@ class Criterion(Estimator):
         """From the logits of some of the target's rows, scores whose softmax is the posterior."""
         if target.is_floating_point():
             raise ValueError(f"target must hold class numbers for a posterior, got {target.dtype}")
+        self._mend()
         layout, columns, leak = self._support.layout(target.device), self.columns, self.leak
         label = value_checks.labels(target, layout.classes, self.ignore_index)
         joint = Joint(columns.to(target.device), leak.to(target.device), layout, self.ignore_index)

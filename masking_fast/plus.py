@@ -30,7 +30,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from masking_fast._base.modules import keeping_dtype
+from masking_fast._base.modules import keeping_values
 from masking_fast._base.scalars import fraction
 from masking_fast.functional import masking_loss
 from masking_fast.loss import MaskingLoss
@@ -55,7 +55,8 @@ class MaskingPlus(nn.Module):
 
     Args:
         model: the model in training. It returns logits, or an output with the field `logits`. It may be
-            compiled, in DDP or 16-bit. It is deep-copied, so run any lazy layers first.
+            compiled, in DDP or 16-bit. It is deep-copied, so run any lazy layers first, and call
+            `fully_shard` afterwards.
         mask, transition, weight, ignore_index, reduction, label_smoothing, process_group, sync: as in
             `MaskingLoss`.
     """
@@ -94,7 +95,7 @@ class MaskingPlus(nn.Module):
         super().__setstate__(state | {"_rehearsed": False, "_copied": True})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MaskingPlus":
-        return super()._apply(keeping_dtype(fn), recurse)
+        return super()._apply(keeping_values(fn), recurse)
 
     def forward(
         self,
@@ -156,7 +157,11 @@ class MaskingPlus(nn.Module):
                 "this MaskingPlus was copied or pickled apart from its model, so it follows another; "
                 "make a new one for the model, and load its state_dict"
             )
+        if self.teacher.is_meta() or self.totals.is_meta:
+            self.to_empty(device=logits.device)
         self.to(logits.device)
+        if not self.teacher.progress:  # Nothing is counted yet, and a loader may have left any values.
+            self.totals.zero_()
         _laid_out_as(logits, self.teacher.rehearse(other_view))
         self._rehearsed, self._copied = True, False
 

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from masking_fast._base.lineage import only_probes
 from masking_fast._base.scalars import positive
 from masking_fast.backends import reference, rule, value_checks
 from masking_fast.backends.reference import Sources
@@ -90,8 +89,6 @@ class ShardedLinearMaskingLoss(Criterion):
         picks, cell = class_parallel.Picks.of_sources(label, live, layout, first)
 
         def learn(log_p: Tensor, top: Tensor, probability: Tensor) -> None:
-            if only_probes():
-                return
             votes = reference.votes_of(job, Sources(picks.row, cell, log_p), label, live, top, probability)
             evidence = self._evidence(log_p.device)
             rule.count(votes, layout, evidence)

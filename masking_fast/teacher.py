@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.func import functional_call
 from torch.nn.parallel import DistributedDataParallel
 
 from masking_fast._base.lineage import leaves
-from masking_fast._base.torch_private import BatchNorm, uncompiled
+from masking_fast._base.torch_private import BatchNorm, is_under_fsdp, uncompiled
 
 FADE = 20  # The average reaches back over about a twentieth of the training so far.
 
@@ -23,15 +22,22 @@ class Teacher(nn.Module):
 
     Its BatchNorm layers use the batch's statistics when the model's do, so it reads nothing that differs
     between ranks. Every other buffer is copied from the model. The average of 16-bit weights is kept in
-    float32, where small updates are not rounded away, and is cast back for each forward pass.
+    float32, where small updates are not rounded away, and is cast back for each forward pass. Every rank
+    holds the whole average, even of a model that FSDP2 has sharded.
     """
+
+    _gathers = False  # whether FSDP had sharded the followed model by the first step
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be an nn.Module, got {type(model).__name__}")
         model = _unwrapped(model)
-        _refuse_shards(model)
+        if _is_sharded(model):
+            raise ValueError(
+                "the teacher needs a whole copy of the model, and FSDP has sharded it; "
+                "make MaskingPlus before calling fully_shard"
+            )
         self.model = copy.deepcopy(model).requires_grad_(False)
         for weight in self.model.parameters():
             if weight.is_floating_point() and weight.element_size() < 4:
@@ -41,6 +47,14 @@ class Teacher(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"progress": _scalar(float(state["progress"]))})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Teacher":
+        if self.is_meta():  # It will have no values, so it must start again.
+            self.progress.zero_()
+        return super()._apply(fn, recurse)
+
+    def is_meta(self) -> bool:
+        return any(weight.is_meta for weight in self.model.parameters())
 
     @torch.no_grad()
     def forward(self, inputs: Any, progress: float | Tensor) -> Tensor:
@@ -55,9 +69,9 @@ class Teacher(nn.Module):
         weights, layers = dict(model.named_parameters()), dict(model.named_modules())
         for name, average in self.model.named_parameters():
             if average.is_floating_point():
-                average.lerp_(weights[name].to(average.dtype), share)
+                average.lerp_(_whole(weights[name]).to(average.dtype), share)
             else:
-                average.copy_(weights[name])
+                average.copy_(_whole(weights[name]))
         for name, own in self.model.named_modules():
             if own.training != (mode := layers[name].training and isinstance(own, BatchNorm)):
                 own.training = mode
@@ -68,7 +82,20 @@ class Teacher(nn.Module):
     @torch.no_grad()
     def rehearse(self, inputs: Any) -> Tensor:
         """Logits from the copy as it stands, so that what would fail later in training fails now."""
-        _refuse_shards(self.followed[0])
+        if _is_sharded(self.model):
+            raise ValueError(
+                "FSDP has sharded the teacher; keep MaskingPlus outside the module that is sharded"
+            )
+        theirs, self._gathers = _tensors(self.followed[0]), _is_sharded(self.followed[0])
+        for name, weight in self.model.named_parameters():
+            if name not in theirs or weight.shape != theirs[name].shape:
+                raise ValueError(
+                    f"the model's {name} has been renamed or reshaped since MaskingPlus copied it; make "
+                    "MaskingPlus after such a change; to shard the model, use fully_shard"
+                )
+        if not self.progress:  # Nothing is averaged yet, and the copy may be of a model with no values.
+            for name, own in _tensors(self.model).items():
+                own.copy_(_whole(theirs[name]))
         self.model.eval()
         return self._logits(inputs)
 
@@ -96,16 +123,23 @@ class Teacher(nn.Module):
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         """The averaged model's output, computed in the followed model's dtypes."""
-        theirs = _tensors(self.followed[0])
+        [model] = self.followed
+        dtypes = {name: tensor.dtype for name, tensor in _tensors(model).items()}
+        if self._gathers:  # FSDP casts the inputs, and only the weights that it has gathered just now.
+            floats = {name: x.dtype for name, x in model.named_parameters() if x.is_floating_point()}
+            narrowest = min(floats.values(), key=lambda dtype: dtype.itemsize)
+            dtypes |= dict.fromkeys(floats, narrowest)
+            args = tuple(_cast(value, narrowest) for value in args)
+            kwargs = {name: _cast(value, narrowest) for name, value in kwargs.items()}
         cast = {
-            name: own.to(theirs[name].dtype)
+            name: own.to(dtypes[name])
             for name, own in _tensors(self.model).items()
-            if own.dtype != theirs.get(name, own).dtype
+            if own.dtype != dtypes.get(name, own.dtype)
         }
         return functional_call(self.model, cast, args, kwargs) if cast else self.model(*args, **kwargs)
 
     def get_extra_state(self) -> Tensor:
-        return self.progress.to("cpu", torch.float64)
+        return self.progress.cpu().double()
 
     def set_extra_state(self, state: Tensor) -> None:
         self.progress.copy_(state)
@@ -131,14 +165,17 @@ def _are_keywords(inputs: Any, model: nn.Module) -> bool:
     return True
 
 
-def _refuse_shards(model: nn.Module) -> None:
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # Importing it is slow, and its users have done so.
-    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
-    if any(isinstance(layer, kinds) for layer in model.modules()):
-        raise ValueError(
-            "the teacher needs a whole copy of the model, and FSDP has sharded it; "
-            "use DistributedDataParallel, or MaskingLoss, which works under FSDP"
-        )
+def _is_sharded(model: nn.Module) -> bool:
+    return any(map(is_under_fsdp, model.modules()))
+
+
+def _whole(tensor: Any) -> Tensor:
+    """Gathers a DTensor's shards from all ranks."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -4,12 +4,15 @@ examples_driver.py runs this file, in the process that has imported those librar
 pytest tests/library_checks.py
 """
 
+from functools import partial
+
 import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from kit.training import assert_learned_the_same, samples_seen, snapshot
+from kit.compare import assert_same_bits
+from kit.training import assert_learned_the_same, learned, samples_seen, snapshot, step
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, StackDataset
 
@@ -162,6 +165,28 @@ def test_each_run_of_a_model_init_learns_afresh():
 def test_what_the_trainer_cannot_do_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+class WithCriterion(hf.BertForSequenceClassification):
+    def __init__(self, config):
+        super().__init__(config)
+        self.criterion = mf.MaskingLoss(
+            mf.Mask.tridiagonal(4), weight=torch.arange(1, 5, device="cpu").float()
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", [hf.BertForSequenceClassification, WithCriterion])
+def test_from_pretrained_starts_a_criterion_that_the_file_lacks_and_keeps_one_that_it_holds(kind, dtype):
+    saved, logits = bert(kind), 6.0 * F.one_hot(CLASSES, 4)
+    expected = getattr(saved, "criterion", bert(WithCriterion).criterion)
+    for _ in range(3 * (kind is WithCriterion)):
+        step(partial(expected, checked=CLASSES), logits, CLASSES.roll(1))
+        step(expected, logits, CLASSES)
+    saved.save_pretrained("saved")
+    found = WithCriterion.from_pretrained("saved", dtype=dtype).train().criterion
+    assert_same_bits(step(found, logits, CLASSES), step(expected, logits, CLASSES))
+    assert_same_bits((snapshot(found), learned(found)), (snapshot(expected), learned(expected)))
 
 
 class Classifier(L.LightningModule):

@@ -1,17 +1,29 @@
 """The state of `MaskingLoss` in the hands of other tools: averaging, exporting, threads and stray writes."""
 
+import copy
 import io
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from kit.training import assert_learned_the_same, learned, noisy_batch, samples_seen, step, true_transition
+from kit.compare import assert_same_bits
+from kit.training import (
+    assert_learned_the_same,
+    learned,
+    noisy_batch,
+    samples_seen,
+    snapshot,
+    step,
+    true_transition,
+)
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import masking_fast as mf
 
 MASK = mf.Mask.tridiagonal(10)
 LOGITS, TARGET = noisy_batch(true_transition(MASK))
+WEIGHT = torch.arange(1.0, 11)
 
 
 def trained(mask=MASK):
@@ -34,8 +46,8 @@ def test_a_buffer_of_another_size_never_reaches_a_kernel():
 
 
 @pytest.mark.parametrize("garbage", [0.0, 1.0, float("nan")])
-def test_buffers_that_nobody_filled_are_named(garbage):
-    criterion = mf.MaskingLoss(MASK).to_empty(device="cpu")
+def test_buffers_that_hold_no_transition_are_named(garbage):
+    criterion = mf.MaskingLoss(MASK)
     for buffer in criterion.buffers():
         buffer.fill_(garbage)
     with pytest.raises(ValueError, match="reset_parameters"):
@@ -103,8 +115,9 @@ def test_class_names_must_agree_where_both_have_them():
         mf.MaskingLoss(mf.Mask.tridiagonal(names[::-1])).load_state_dict(state)
 
 
-def test_reset_parameters_after_to_empty():
+def test_to_empty_keeps_the_state_and_reset_parameters_forgets_it():
     criterion = trained().to_empty(device="cpu")
+    assert_learned_the_same(criterion, trained())
     criterion.reset_parameters()
     step(criterion, LOGITS, TARGET)
     assert_learned_the_same(criterion, trained())
@@ -160,37 +173,78 @@ def test_a_fixed_loss_opens_a_learned_state():
     assert_learned_the_same(fixed, trained())
 
 
-def test_buffers_that_fsdp_casts_to_16_bits_lose_nothing():
-    cast, plain = trained(), trained()
-    for _ in range(3):
-        for buffer in cast.buffers():
-            buffer.data = buffer.half()
-        torch.testing.assert_close(cast.state_dict(), plain.state_dict())
-        for criterion in (cast, plain):
-            step(criterion, LOGITS.repeat(128, 1), TARGET.repeat(128))
-            step(criterion, LOGITS.repeat(1024, 1), TARGET.repeat(1024))
-    assert samples_seen(cast) == samples_seen(plain) > 40_000
+@pytest.mark.parametrize("casts", [[torch.float16], [torch.bfloat16, torch.float32]], ids=str)
+@pytest.mark.parametrize("first", [snapshot, learned, copy.deepcopy, torch.nn.Module.cpu, id])
+def test_buffers_that_fsdp_casts_to_16_bits_lose_nothing(casts, first):
+    plain, cast = trained(), mf.MaskingLoss(MASK)
+    plain.counts[-1] = 70_000
+    cast.load_state_dict(plain.state_dict())
+    for _ in range(2):
+        for buffer, dtype in itertools.product(cast.buffers(), casts):
+            buffer.data = buffer.to(dtype)
+        if first in (snapshot, learned):
+            assert_same_bits(first(cast), first(plain))
+        elif first is not id:
+            cast = first(cast)
+        assert_same_bits(step(cast, LOGITS, TARGET), step(plain, LOGITS, TARGET))
+    assert_same_bits(snapshot(cast), snapshot(plain))
 
 
 def test_buffers_are_made_on_the_device_that_is_asked_for():
-    head = mf.LinearMaskingLoss(4, MASK, device="meta")
+    head = mf.LinearMaskingLoss(4, MASK, device="meta", weight=WEIGHT)
     with torch.device("meta"):
-        criterion = mf.MaskingLoss(MASK)
+        criterion = mf.MaskingLoss(MASK, weight=WEIGHT)
     assert all(buffer.is_meta for buffer in [*head.buffers(), *criterion.buffers()])
 
 
-@pytest.mark.parametrize("then", ["used", "filled", "loaded"])
-def test_a_start_value_under_meta_init(then):
+@pytest.mark.parametrize("then", ["used", "filled", "loaded", "filled and loaded", "assigned"])
+def test_a_start_value_and_class_weights_under_meta_init(then):
     start = true_transition(MASK)
-    expected = mf.MaskingLoss(MASK, transition=start)
+    expected = mf.MaskingLoss(MASK, transition=start, weight=WEIGHT)
     with torch.device("meta"):
-        criterion = mf.MaskingLoss(mf.Mask.tridiagonal(10), transition=start)
-    if then == "filled":
-        criterion.to_empty(device="cpu").reset_parameters()
-    elif then == "loaded":
+        carried = mf.Transition.from_dense(start).carried_to(mf.Mask.tridiagonal(10))
+        criterion = mf.MaskingLoss(mf.Mask.tridiagonal(10), transition=carried, weight=WEIGHT)
+    if "filled" in then:
+        criterion.to_empty(device="cpu")
+    if then not in ("used", "filled"):
         step(expected, LOGITS, TARGET)
-        criterion.load_state_dict(expected.state_dict())
-    assert criterion(LOGITS, TARGET) == expected(LOGITS, TARGET)
+        criterion.load_state_dict(expected.state_dict(), assign=then == "assigned")
+    torch.testing.assert_close(step(criterion, LOGITS, TARGET), step(expected, LOGITS, TARGET))
+    torch.testing.assert_close(snapshot(criterion), snapshot(expected))
+
+
+def test_class_weights_that_never_had_values_are_named():
+    with torch.device("meta"):
+        criterion = mf.MaskingLoss(MASK, weight=torch.ones(10))
+    with pytest.raises(ValueError, match="weight was made on the meta device"):
+        criterion.to_empty(device="cpu")(LOGITS, TARGET)
+    criterion.weight.copy_(WEIGHT)
+    assert criterion(LOGITS, TARGET) == mf.MaskingLoss(MASK, weight=WEIGHT)(LOGITS, TARGET)
+
+
+def test_functional_call_on_a_meta_module_reads_the_state_that_it_is_given():
+    buffers, expected = dict(trained().named_buffers()), trained()(LOGITS, TARGET)
+    assert torch.func.functional_call(mf.MaskingLoss(MASK).to("meta"), buffers, (LOGITS, TARGET)) == expected
+
+
+def test_a_replica_of_data_parallel_evaluates_but_refuses_to_learn():
+    criterion = trained()
+    replica = criterion._replicate_for_data_parallel()
+    with pytest.raises(RuntimeError, match=r"nn\.DataParallel"):
+        step(replica, LOGITS, TARGET)
+    assert replica(LOGITS, TARGET) == criterion(LOGITS, TARGET)
+    assert replica(LOGITS.to("meta"), TARGET.to("meta")).is_meta
+    assert_same_bits(step(criterion, LOGITS, TARGET), step(trained(), LOGITS, TARGET))
+
+
+@pytest.mark.parametrize("mask", [MASK, mf.Mask.column(10, [3])], ids=["own", "another"])
+def test_a_state_that_is_loaded_in_place_and_never_handed_back_is_taken_if_it_fits(mask):
+    criterion, other = trained(), trained(mask)
+    step(other, LOGITS, TARGET.flip(0))
+    criterion(LOGITS, TARGET)  # plans a step, which must not outlive the load
+    for name, tensor in criterion.state_dict().items():
+        tensor.copy_(other.state_dict()[name])
+    assert criterion(LOGITS, TARGET) == (other if mask is MASK else trained())(LOGITS, TARGET)
 
 
 def test_loading_in_place_into_a_state_dict_changes_nothing_until_it_is_accepted():

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -48,6 +47,7 @@ def test_the_gradient_is_that_of_the_dense_formula(monkeypatch, classes, soft, p
     logits, taught = model(first), model(second).detach().softmax(1)
     shares = 0.7 * torch.eye(classes)[labels] + 0.3 * torch.eye(classes)[labels.roll(1) if soft else labels]
     transition, seen = criterion.transition().to_dense(), torch.arange(classes) % 3 * 100.0
+    criterion(logits, labels, second, 0)
     criterion.totals += seen
     sharp = F.normalize(taught**plus.SHARPNESS / (1 + seen) ** plus.RARITY, 1)
     plain, posterior = (p * ((shares / (p @ transition)) @ transition.T) for p in (taught, sharp))
@@ -155,20 +155,20 @@ def test_the_average_of_a_bfloat16_model_is_float32_and_moves(cast):
     assert criterion.totals.dtype == torch.float32
 
 
-def test_a_model_that_fsdp_has_sharded_is_refused(tmp_path):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    (model, criterion), inputs = linear(), torch.randn(5, 4)
-    dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
-    try:
-        fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
-        with pytest.raises(ValueError, match="FSDP has sharded it"):
-            mf.MaskingPlus(model, 5)
-        with pytest.raises(ValueError, match="FSDP has sharded it"):
-            criterion(model(inputs), torch.arange(5), inputs, 0)
-    finally:
-        dist.destroy_process_group()
+@pytest.mark.parametrize("filled", [False, True])
+def test_it_starts_itself_from_the_meta_device(filled):
+    model, expected, (first, second), labels = problem()
+    with torch.device("meta"):
+        twin, criterion, *_ = problem()
+    twin.to_empty(device="cpu").load_state_dict(model.state_dict())
+    if filled:
+        criterion.to_empty(device="cpu")
+        for tensor in [criterion.totals, *criterion.parameters()]:
+            tensor.fill_(torch.nan)
+    for own, network in [(criterion, twin), (expected, model)]:
+        own(network(first), labels, second, 0.6).backward()
+    torch.testing.assert_close(twin[0].weight.grad, model[0].weight.grad)
+    torch.testing.assert_close(criterion.to_empty(device="cpu").state_dict(), expected.state_dict())
 
 
 def test_ignored_rows_take_no_part():

@@ -57,6 +57,11 @@ def test_version_1_of_another_mask_is_refused():
         mf.MaskingLoss(mf.Mask.from_pairs([(1, 0)], 2)).load_state_dict(VERSION_1)
 
 
+def test_version_1_in_a_loader_that_matches_keys_itself_says_what_to_do():
+    with pytest.raises(ValueError, match="only load_state_dict can convert it"):
+        mf.MaskingLoss(mf.Mask.from_pairs([(0, 1)], 2)).set_extra_state(VERSION_1["_extra_state"])
+
+
 def test_a_later_version_is_refused():
     stamp = VERSION_1["_extra_state"].clone()
     stamp[0] = 200

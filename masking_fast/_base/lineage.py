@@ -1,5 +1,6 @@
 """What lies behind a node of autograd's graph."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,9 +23,12 @@ def leaves(root: Any) -> Iterator[Any]:
 def only_probes() -> bool:
     """Whether the running backward pass wants an input's gradient and no parameter's, as for a saliency map.
 
-    A pass that retains its graph may be the first half of one that trains, as in a pipeline schedule.
+    PyTorch's pipeline schedules split a pass that trains in two. The first half looks like a probe that
+    retains its graph, and the second never comes back to the loss.
     """
-    if torch_private.wants_every_gradient() or torch_private.graph_is_retained():
+    if torch_private.wants_every_gradient():
+        return False
+    if torch_private.graph_is_retained() and "torch.distributed.pipelining" in sys.modules:
         return False
     behind = leaves(torch_private.running_node())
     kinds = {(isinstance(node.variable, nn.Parameter), torch_private.is_wanted(node)) for node in behind}

@@ -1,15 +1,18 @@
-"""For modules whose running statistics must survive `.to(bfloat16)`."""
+"""For modules whose running statistics must survive `.to(bfloat16)` and `to_empty`."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 
-def keeping_dtype(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """For `nn.Module._apply`: moves a tensor wherever `convert` would, and leaves its dtype alone."""
+def keeping_values(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For `nn.Module._apply`: moves a tensor wherever `convert` would, with its dtype and any values."""
 
     def move(tensor: Tensor) -> Tensor:
         moved = convert(tensor)
-        return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+        if moved.dtype != tensor.dtype:
+            moved = torch.empty_like(moved, dtype=tensor.dtype)
+        return moved if moved is tensor or tensor.is_meta else moved.copy_(tensor)
 
     return move

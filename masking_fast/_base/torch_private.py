@@ -70,6 +70,21 @@ def is_wanted(leaf: Any) -> bool:
         return True
 
 
+def was_written(tensor: Tensor) -> bool:
+    """Whether it, or a view of it, has been changed in place since it was made."""
+    return tensor._version > 0
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether it is one of the copies that `nn.DataParallel` makes for each forward pass."""
+    return getattr(module, "_is_replica", False)
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP or FSDP2 holds its parameters, by way of it or of a module around it."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def running_ddp() -> Any:
     """The `DistributedDataParallel` whose forward pass this is, or None."""
     return nn.parallel.DistributedDataParallel._active_ddp_module
@@ -97,8 +112,11 @@ def autograd_in_operator() -> AbstractContextManager[None]:
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """A device-side assert, for which the host does not wait."""
-    torch._assert_async(condition, message)
+    """A device-side assert, for which the host does not wait. On Apple's MPS, which has none, it waits."""
+    if not condition.is_mps:
+        torch._assert_async(condition, message)
+    elif not condition.item():
+        raise RuntimeError(message)
 
 
 def current_stream(device: int) -> int:

@@ -54,7 +54,6 @@ def run_backward(
     guess: Tensor | None = None,
 ) -> Gradients:
     """A `learner` is given the saved votes. `grad_logits` and `guess` are those of `run_forward`."""
-    learner = None if learner is None or only_probes() else learner
     kernels, uncounted = KERNELS[backend], None if learner is None else learner._evidence(saved.device)
     evidence = uncounted
     if torch.is_grad_enabled() or not in_memory(grad_output):  # the first is create_graph=True
@@ -130,7 +129,9 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         memory = ctx.memory
         job, saved, wanted = memory.recall(ctx)
-        learner, memory.handle = learners.find(memory.handle), None  # Only the first backward pass learns.
+        learner = None
+        if memory.handle is not None and not only_probes():
+            learner, memory.handle = learners.find(memory.handle), None  # Only one backward pass learns.
         gradients = run_backward(job, memory.backend, saved, grad_output, wanted, learner)
         return *map(gradients.get, INPUTS[type(job)]), None
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from masking_fast._base import chunks
+from masking_fast._base.lineage import only_probes
 from masking_fast.backends.reference import widen
 from masking_fast.ops import fusion
 from masking_fast.sparse.layout import Layout
@@ -103,8 +104,8 @@ def _scores(features: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 class LogSoftmaxAt(torch.autograd.Function):
     """At the picks of this rank's rows. As under DDP, the head's gradient is the mean of the ranks'.
 
-    The first backward pass gives `learn` the log-softmax at all picks, and each row's likeliest class and its
-    probability.
+    The first backward pass that trains gives `learn` the log-softmax at all picks, and each row's likeliest
+    class and its probability.
     """
 
     @staticmethod
@@ -149,7 +150,7 @@ class LogSoftmaxAt(torch.autograd.Function):
         if in_features is not None:
             dist.all_reduce(in_features, group=batch.group)
             in_features = batch.own(in_features)
-        if ctx.learn is not None:
+        if ctx.learn is not None and not only_probes():
             ctx.learn(log_p, top, 1 / total[:, 0])
             ctx.learn = None
         in_head = [None if x is None else x.div_(len(batch.counts)) for x in in_head]

@@ -78,10 +78,11 @@ class _Function(torch.autograd.Function):
         logits, target, saved, *_ = ctx.saved_tensors
         step, address, grad_logits, learner = ctx.kept
         # With no other reference to the gradient, autograd takes it over and does not copy it. A second
-        # backward pass makes its own, and teaches nothing.
-        ctx.kept = step, address, None, None
+        # backward pass makes its own, and teaches only if the first has not.
+        probes = learner is not None and only_probes()
+        ctx.kept = step, address, None, learner if probes else None
         guess = None if grad_logits is None else step.guess
-        learner = None if learner is None or only_probes() else learner()
+        learner = None if learner is None or probes else learner()
         # A module that has learned since has moved this step's transition to a copy.
         moved = logits.data_ptr() != address or step.job.theta.data_ptr() != step.theta_address
         if step.watched:  # FSDP moves a parameter with no change of its version.

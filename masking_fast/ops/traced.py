@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from masking_fast._base import operators
+from masking_fast._base.lineage import only_probes
 from masking_fast.backends.jobs import INPUTS, LOSSES, NAMES, Elbo, Gradients, Head, Job, LossOptions, Product
 from masking_fast.ops import learners
 from masking_fast.ops.autograd import Memory, run_backward, run_forward, saved_size
@@ -32,7 +33,7 @@ _NESTED = (Layout, LossOptions)
 _fields = cache(get_type_hints)
 
 # A compiled graph has no `ctx`, so these go by the storage of a forward pass's `saved`.
-_spent: WeakSet[torch.UntypedStorage] = WeakSet()  # its backward pass has run
+_spent: WeakSet[torch.UntypedStorage] = WeakSet()  # a backward pass has learned from it
 # The gradient that it wrote. As a result of the operator it could not be handed on without a copy.
 _grad_logits: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
@@ -68,8 +69,10 @@ def _backward(
     job: Any, backend: str, handle: Tensor | None, saved: Tensor, grad_output: Tensor, wanted: list[str]
 ) -> Gradients:
     storage = saved.untyped_storage()
-    learner = None if storage in _spent else learners.find(handle)
-    _spent.add(storage)
+    learner = None
+    if handle is not None and storage not in _spent and not only_probes():
+        learner = learners.find(handle)
+        _spent.add(storage)
     grad_logits = _grad_logits.pop(storage, None)
     guess = None if grad_logits is None else guess_for(job)
     return run_backward(job, backend, saved, grad_output, wanted, learner, grad_logits, guess)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -130,6 +131,29 @@ def test_assert_on_device():
     torch_private.assert_on_device(ONE > 0, "never")
     with pytest.raises(RuntimeError, match="the cause"):
         torch_private.assert_on_device(ONE < 0, "the cause")
+
+
+def test_on_mps_which_has_no_such_assert_the_host_checks():
+    class OnMps(torch.Tensor):
+        is_mps = True
+
+    with mock.patch("torch._assert_async", side_effect=NotImplementedError):
+        torch_private.assert_on_device((ONE > 0).as_subclass(OnMps), "never")
+        with pytest.raises(RuntimeError, match="the cause"):
+            torch_private.assert_on_device((ONE < 0).as_subclass(OnMps), "the cause")
+
+
+def test_was_written():
+    tensor = ONE.clone()
+    assert not torch_private.was_written(tensor)
+    tensor.detach()[:1].copy_(ONE)
+    assert torch_private.was_written(tensor)
+
+
+def test_is_replica():
+    module = torch.nn.Identity()
+    assert torch_private.is_replica(module._replicate_for_data_parallel())
+    assert not torch_private.is_replica(module)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
