@@ -21,8 +21,9 @@ from masking_fast.train.models import LINEAR
 from masking_fast.train.self_audit import shortlist_of
 
 LEAST_SAMPLES = 20
-# A run has memorised its labels if it gets held-out ones wrong this many times as often, and enough to tell.
-MEMORISED_RATIO, LEAST_ERRORS = 4, 10
+# A run has memorised its labels if it gets held-out ones wrong this many times as often, and enough to tell:
+# this number or, of a small test split, this share.
+MEMORISED_RATIO, LEAST_ERRORS, LEAST_SHARE = 4, 10, 0.1
 
 
 def wanted(experiment: Experiment, result: Result) -> bool:
@@ -35,8 +36,8 @@ def wanted(experiment: Experiment, result: Result) -> bool:
 
 def _has_memorised(result: Result) -> bool:
     error = 1 - result.metrics["test_accuracy"]
-    least = max(MEMORISED_RATIO * result.findings.disagreement, LEAST_ERRORS / result.metrics["test_size"])
-    return error >= least
+    telling = min(LEAST_ERRORS / result.metrics["test_size"], LEAST_SHARE)
+    return error >= max(MEMORISED_RATIO * result.findings.disagreement, telling)
 
 
 class Halves:

@@ -270,7 +270,7 @@ def test_a_model_that_memorises_still_gives_the_mask_and_the_suspects(tmp_path, 
 
 @pytest.mark.parametrize("memorised", [False, True])
 def test_a_network_is_audited_out_of_sample_once_it_has_memorised(tmp_path, memorised):
-    data = write_class_folders(tmp_path / "data", train=21, test=45, blur=1e4 if memorised else 10)
+    data = write_class_folders(tmp_path / "data", train=21, test=9, blur=1e4 if memorised else 10)
     options = "--model", "tiny-cnn", "--method", "noisy", "--no-flip", "--batch-size", 21, "--epochs", 25
     output = " ".join(succeed("train", data, "--out", tmp_path / "run", *options).split())
     assert ("out of sample" in output) == memorised

@@ -57,8 +57,9 @@ def test_every_form_reads_the_same(root, form, name):
     assert dataset.train.images == [str(root / path) for path in PATHS]
 
 
-def test_a_byte_order_mark(root):
-    assert read(root, FORMS["header"], encoding="utf-8-sig").train.names == PATHS
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark(root, encoding):
+    assert read(root, "\ufeff" + FORMS["header"], encoding=encoding).train.names == PATHS
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,8 @@ def test_a_byte_order_mark(root):
     [
         ("a.jpg cat\nb.jpg кот".encode("cp1251"), 2),
         ("a.jpg café\nb.jpg café\n".encode() + b"c.jpg caf\xe9", 3),
-        ("a.jpg cat".encode("utf-16"), 1),
+        ("a.jpg cat".encode("utf-16-le"), 1),
+        ("a.jpg cat\nb.jpg dog".encode("utf-16")[:-1], 2),
         (b"PK\x03\x04\x00\x00\x00", 1),
     ],
 )
