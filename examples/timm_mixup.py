@@ -39,8 +39,6 @@ def train(out, epochs):
     # CheckpointSaver saves the model's state and no loss's, so the criterion goes inside the model.
     model.criterion = mf.MaskingLoss(mf.Mask.tridiagonal(CLASSES))
     optimizer = create_optimizer_v2(model, "adamw", lr=0.003)
-    # Mixup smooths by 0.1 unless told not to, and the transition would learn that as label noise.
-    # To smooth, give label_smoothing to MaskingLoss.
     mixup = Mixup(mixup_alpha=0.2, label_smoothing=0.0, num_classes=CLASSES)
 
     out.mkdir(parents=True, exist_ok=True)

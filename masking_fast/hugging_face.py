@@ -33,7 +33,8 @@ class MaskingTrainer(Trainer):
 
     Args:
         mask: the flips that are expected, as in `MaskingLoss`. By default they are found from the data, which
-            is possible for up to 2,048 classes or tokens.
+            is possible for up to 2,048 classes or tokens. For a larger vocabulary, try
+            `Mask.from_embeddings(model.get_input_embeddings().weight, k=5)`.
         loss_options: more keywords for `MaskingLoss`, such as `{"weight": class_weights}`.
         args, kwargs: those of `Trainer`.
     """

@@ -205,3 +205,12 @@ def test_class_weights_follow_the_logits_to_their_device_and_stay():
     criterion = mf.MaskingLoss(mf.Mask.tridiagonal(10), weight=torch.ones(10))
     criterion(torch.zeros(2, 10, device="meta"), torch.zeros(2, dtype=torch.int64, device="meta"))
     assert criterion.weight.is_meta
+
+
+def test_the_smoothing_of_soft_targets_is_not_learned_as_noise():
+    # timm's Mixup smooths by default. Learned, that would put 0.09 off the diagonal.
+    criterion = mf.MaskingLoss(10)
+    for seed in range(16):
+        logits, labels = noisy_batch(torch.eye(10), 256, seed=seed, margin=12)
+        step(criterion, logits, 0.9 * F.one_hot(labels, 10) + 0.01)
+    assert learned(criterion).diagonal().min() > 0.99

@@ -132,10 +132,12 @@ class StateModule(nn.Module):
                 self._accept()
             else:  # The file held no state of ours.
                 self._materialise(self.columns.device, "weight" in assigned)
-        for buffer, kept in zip(parts(self._buffers), self._vetted[1], strict=True):
-            if _is_rounded(buffer, kept):  # Counts would overflow, or stop growing.
-                with torch.inference_mode(False):
-                    buffer.data = kept.to(buffer.device)
+        buffers, remembered = parts(self._buffers), self._vetted[1]
+        if _has_moved(buffers[0], remembered[0]):  # A cast takes them all.
+            for buffer, kept in zip(buffers, remembered, strict=True):
+                if _is_rounded(buffer, kept):  # Counts would overflow, or stop growing.
+                    with torch.inference_mode(False):
+                        buffer.data = kept.to(buffer.device)
         if lent := self._lent:
             self._lent = {}
             if all(torch_private.was_written(lent[name]) for name in ("columns", _STAMP)):
@@ -294,10 +296,12 @@ def _has_values(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
+def _has_moved(buffer: Tensor, kept: Tensor) -> bool:
+    return _has_values(buffer) and _has_values(kept) and buffer.data_ptr() != kept.data_ptr()
+
+
 def _is_rounded(buffer: Tensor, kept: Tensor) -> bool:
     """Whether `buffer` is what a cast to 16 bits, and perhaps back, has made of `kept`."""
-    if not (_has_values(buffer) and _has_values(kept)) or buffer.data_ptr() == kept.data_ptr():
-        return False
     if buffer.dtype == kept.dtype and torch.equal(buffer, kept.to(buffer)):
         return False
     casts = (kept.to(dtype).to(buffer) for dtype in (torch.float16, torch.bfloat16))
