@@ -1,8 +1,10 @@
 """The state of `MaskingLoss` in the hands of other tools: averaging, exporting, threads and stray writes."""
 
+import contextlib
 import copy
 import io
 import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +20,7 @@ from kit.training import (
     true_transition,
 )
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.flop_counter import FlopCounterMode
 
 import masking_fast as mf
 
@@ -256,3 +259,22 @@ def test_loading_in_place_into_a_state_dict_changes_nothing_until_it_is_accepted
     with pytest.raises(ValueError, match="another mask"):
         criterion.load_state_dict(state)
     assert_learned_the_same(criterion, trained())
+
+
+@pytest.mark.parametrize(
+    "way",
+    [contextlib.nullcontext, torch.autograd.graph.save_on_cpu, lambda: FlopCounterMode(display=False)],
+    ids=["step", "function", "operator"],
+)
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_a_retained_pass_for_the_inputs_gradient_leaves_the_teaching_to_the_next(monkeypatch, way, pipelined):
+    monkeypatch.setitem(sys.modules, "torch.distributed.pipelining", None)
+    if not pipelined:
+        del sys.modules["torch.distributed.pipelining"]
+    criterion, inputs, bias = mf.MaskingLoss(MASK), LOGITS.clone(), torch.nn.Parameter(torch.zeros(10))
+    with way():
+        loss = criterion(inputs.requires_grad_() + bias, TARGET)
+    torch.autograd.grad(loss, inputs, retain_graph=True)
+    assert samples_seen(criterion) == pipelined * len(TARGET)
+    loss.backward()
+    assert samples_seen(criterion) == len(TARGET)

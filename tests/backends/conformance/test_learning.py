@@ -1,9 +1,7 @@
 """When `MaskingLoss` learns and from what. No test here depends on the constants of its rule."""
 
-import contextlib
 import copy
 import math
-import sys
 
 import pytest
 import torch
@@ -21,7 +19,6 @@ from kit.training import (
     true_transition,
 )
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import masking_fast as mf
 
@@ -179,27 +176,6 @@ def test_a_pass_for_the_inputs_gradient_alone_teaches_nothing(batch, reduction, 
     logits = inputs.requires_grad_() + bias
     backward(criterion(logits, target).sum(), inputs, bias, logits)
     assert samples_seen(criterion) == teaches * len(target)
-
-
-@pytest.mark.parametrize(
-    "way",
-    [contextlib.nullcontext, torch.autograd.graph.save_on_cpu, lambda: FlopCounterMode(display=False)],
-    ids=["step", "function", "operator"],
-)
-@pytest.mark.parametrize("pipelined", [False, True])
-def test_a_retained_pass_for_the_inputs_gradient_leaves_the_teaching_to_the_next(
-    criterion, batch, monkeypatch, way, pipelined
-):
-    monkeypatch.setitem(sys.modules, "torch.distributed.pipelining", None)
-    if not pipelined:
-        del sys.modules["torch.distributed.pipelining"]
-    (inputs, target), bias = batch, torch.nn.Parameter(batch[0].new_zeros(MASK.num_classes))
-    with way():
-        loss = criterion(inputs.requires_grad_() + bias, target)
-    torch.autograd.grad(loss, inputs, retain_graph=True)
-    assert samples_seen(criterion) == pipelined * len(target)
-    loss.backward()
-    assert samples_seen(criterion) == len(target)
 
 
 UNTRACEABLE = pytest.mark.xfail(reason="a reentrant repeat cannot tell which forward it repeats", strict=True)
