@@ -19,7 +19,8 @@ from PIL import Image
 
 import masking_fast as mf
 from masking_fast.cli import app
-from masking_fast.train import methods
+from masking_fast.linear import heads
+from masking_fast.train import methods, recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -109,6 +110,7 @@ def followed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng(devices=[]):
         patch.chdir(folder)
         torch.manual_seed(0)
+        patch.setattr(recipe, "EPOCHS", 3)  # These images are learned at once.
         write_photos()
         return folder, follow("images.md")
 
@@ -141,7 +143,8 @@ def test_the_saved_classifier_names_a_cat(images):
 def test_the_new_method_trains(images, tmp_path, monkeypatch):
     (tmp_path / "smoothed.py").write_text(examples("development.md")[0])
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
-    succeed("train", "photos", "--out", tmp_path / "run", "--method", "smoothed", "--epochs", 1)
+    options = "--method", "smoothed", "--epochs", 1, "--train-limit", 32
+    succeed("train", "photos", "--out", tmp_path / "run", *options)
     del sys.modules[f"{methods.__name__}.smoothed"]
     assert metrics_of(tmp_path / "run")["method"] == "smoothed"
 
@@ -165,7 +168,7 @@ def test_the_guide_to_checked_labels_finds_measures_and_counts_the_wrong_ones(im
     assert names["criterion"].checked[:100].sum() == 200
 
 
-def test_the_guide_to_texts_finds_and_measures_the_wrong_labels(capsys):
+def test_the_guide_to_texts_finds_and_measures_the_wrong_labels(capsys, monkeypatch):
     """Each text is three words of a sample line. A fifth of those on billing are labelled as the next."""
     header, *lines = examples("texts.md", "csv")[0].splitlines()
     sentences, classes = zip(*(line.split(",") for line in lines), strict=True)
@@ -175,6 +178,7 @@ def test_the_guide_to_texts_finds_and_measures_the_wrong_labels(capsys):
     rows = (f"{words},{classes[j]}" for words, j in zip(texts, true + wrong, strict=True))
     Path("tickets.csv").write_text("\n".join([header, *rows]))
 
+    monkeypatch.setattr(heads, "FEWEST_STEPS", 50)
     *before, after = examples("texts.md")
     names = run("\n".join(before))
     assert capsys.readouterr().out == "['delivery']\n"
