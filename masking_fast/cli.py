@@ -61,8 +61,8 @@ def _one_of(name: str) -> str:
 _data, _method, _model, _training, _running = (
     partial(_option, panel) for panel in ("Data", "Method", "Model", "Training", "Running")
 )
-RECIPE = "the recipe's"
-MASK_HELP = "a file, or tridiagonal, column, block, identity, full or clothing1m."
+RECIPE, WORKERS = "chosen for the data", "one for each core, up to 16"
+MASK_HELP = "The label flips to expect: a file, or tridiagonal, column, block, identity, full or clothing1m."
 
 # The options that `train` and `reproduce` share.
 TrainLimit = Annotated[int | None, _data("Train on a fixed random sample of this many images.")]
@@ -78,7 +78,7 @@ Precision = Annotated[str | None, _running(_one_of("precision"), default="the de
 Compile = Annotated[bool, _running("Run the model through torch.compile.")]
 SampleColumn = Annotated[str | None, _data("The column of a table that names the samples.", metavar="NAME")]
 LabelColumn = Annotated[str | None, _data("The column of a table that holds the labels.", metavar="NAME")]
-Workers = Annotated[int | None, _running("Processes that decode images.", default="one for each core")]
+Workers = Annotated[int | None, _running("Processes that decode images.", default=WORKERS)]
 
 
 @app.command()
@@ -87,7 +87,7 @@ def train(
     data: Annotated[
         str,
         typer.Argument(
-            metavar="DATA", help="A folder of class folders, lists or features; a table; cifar10 or cifar100."
+            metavar="DATA", help="A folder of images or features, a table of path,label, cifar10 or cifar100."
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="Folder for the checkpoint and the results.")],
@@ -97,7 +97,9 @@ def train(
             metavar="FILE", help="TOML options, which flags override.", callback=_read_config, is_eager=True
         ),
     ] = None,
-    labels: Annotated[str | None, _data("Train on this table of path,label.", metavar="FILE")] = None,
+    labels: Annotated[
+        str | None, _data("Train on the images and labels in this table of path,label.", metavar="FILE")
+    ] = None,
     sample_column: SampleColumn = None,
     label_column: LabelColumn = None,
     checked: Annotated[
@@ -112,7 +114,7 @@ def train(
     method: Annotated[str, _method(f"One of: {', '.join(method_names())}.")] = Settings.method,
     mask: Annotated[
         str | None,
-        _method(f"Possible flips: {MASK_HELP}", default="the noise's, or learned"),
+        _method(MASK_HELP, default="learned, or that of --noise"),
     ] = None,
     taxonomy: Annotated[
         str | None, _method("Allow flips between the siblings in this file.", metavar="FILE")
@@ -122,11 +124,11 @@ def train(
     ] = None,
     estimate: Annotated[
         str | None,
-        _method(f"How a noisy run estimates the transition. {_one_of('estimate')}", default="the method's"),
+        _method("For a method that starts from a cross-entropy run: anchor or percentile.", default="anchor"),
     ] = None,
     noisy_run: Annotated[
         str | None,
-        _method("Where that noisy run is, or is to be made.", default="RUN/noisy", metavar="FOLDER"),
+        _method("Where that run is, or is to be made.", default="RUN/noisy", metavar="FOLDER"),
     ] = None,
     compare: Annotated[
         bool, _method("Also train cross-entropy on the same batches, and report the difference.")
@@ -134,7 +136,7 @@ def train(
     cross_validate: Annotated[
         bool | None,
         _method(
-            "Audit the labels out of sample, which doubles the time.",
+            "Score each label by a model that has not seen it, which doubles the time.",
             default="for saved features, or if the run memorises its labels",
         ),
     ] = None,
@@ -155,7 +157,7 @@ def train(
         float | None, _training("SGD's momentum, or AdamW's first beta.", default=RECIPE)
     ] = None,
     weight_decay: Annotated[
-        float | None, _training("Decay of weights, not of biases or gains.", default=RECIPE)
+        float | None, _training("Decay of weights, not of biases or norm layers.", default=RECIPE)
     ] = None,
     schedule: Annotated[str | None, _training(_one_of("schedule"), default=RECIPE)] = None,
     seed: Annotated[int, _training("Seed of the noise, weights and batches.")] = Settings.seed,
@@ -194,7 +196,7 @@ def predict(
     batch_size: Annotated[int | None, typer.Option(min=1, help="Samples in one batch.")] = None,
     workers: Annotated[
         int | None,
-        typer.Option(min=0, max=1024, help="Processes that decode images.", show_default="one for each core"),
+        typer.Option(min=0, max=1024, help="Processes that decode images.", show_default=WORKERS),
     ] = None,
 ) -> None:
     """Classify new samples into a table of sample,predicted,probability. Unreadable files are listed."""
@@ -250,9 +252,7 @@ def audit(
         Path, typer.Option(metavar="FILE", help="An array of N class numbers, or a table of path,label.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for the findings.")],
-    mask: Annotated[
-        str | None, typer.Option(help=f"Possible flips: {MASK_HELP}", show_default="proposed")
-    ] = None,
+    mask: Annotated[str | None, typer.Option(help=MASK_HELP, show_default="proposed")] = None,
     trained_with: Annotated[
         str, typer.Option(help="The model's loss: cross-entropy or masking.")
     ] = "cross-entropy",

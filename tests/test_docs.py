@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import typer
-from kit.trainer import metrics_of, rows_of, succeed, write_images
+from kit.trainer import command, error_of, metrics_of, rows_of, succeed, write_images
 from kit.training import samples_seen
 from PIL import Image
 
@@ -140,6 +140,11 @@ def test_the_saved_classifier_names_a_cat(images):
     assert images["card"].classes[images["logits"].argmax()] == "cat"
 
 
+def test_a_run_is_not_written_where_its_labels_would_be_read_as_the_data(images):
+    assert "the data's own folder" in error_of(command("train", "photos/train", "--out", "photos/train"))
+    assert sorted(path.name for path in Path("photos/train").iterdir()) == CLASSES
+
+
 def test_the_new_method_trains(images, tmp_path, monkeypatch):
     (tmp_path / "smoothed.py").write_text(examples("development.md")[0])
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
@@ -189,6 +194,7 @@ def test_the_guide_to_texts_finds_and_measures_the_wrong_labels(capsys, monkeypa
     asked.assign(true=np.array(classes)[true[asked.index]]).to_csv("to_check.csv")
     share = run(after, **names)["model"][-1].findings_.wrong_share
     assert 0 < share.sampled <= share.checked == 200
+    assert str(share).endswith("out of 200") == (share.sampled < 200)
     assert share.low <= wrong.mean() <= share.high
 
 

@@ -1,7 +1,7 @@
 """`masking-fast audit`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,8 @@ def run_audit(
         )
         outputs.save(findings, out, Subject(labels.name, classes, samples, picture, partial(_texts, table)))
     added, dropped = int(findings.advice.add.sum()), int(findings.advice.drop.sum())
-    return "".join(f"note: {note}\n" for note in (table.notes if table else ())) + (
+    notes = [*table.notes, *_missing_pictures(data, table)] if table else []
+    return "".join(f"note: {note}\n" for note in notes) + (
         f"{len(findings.suspects):,} labels: {outputs.summary(findings, out)}\n"
         f"advice: allow {added:,} more flips, and drop {dropped:,}\n"
         f"saved in {out}: {', '.join(outputs.FILES)}"
@@ -122,6 +123,11 @@ def _pictures(data: Path | None, table: Rows | None) -> Callable[[int], bytes | 
     if not data.is_dir():
         raise InputError(f"--data {data} is not a folder")
     return lambda row: thumbnail(str(data / table.paths[row]))
+
+
+def _missing_pictures(data: Path | None, table: Rows) -> Iterator[str]:
+    if data is not None and not any(os.path.isfile(data / path) for path in table.paths):
+        yield f"the report has no pictures, as --data has none of the files, such as {data / table.paths[0]}"
 
 
 def _texts(labels: Rows | None, rows: list[int]) -> dict[int, str]:

@@ -37,7 +37,10 @@ def save(findings: Findings, folder: Path, subject: report.Subject, stored: Tran
 def summary(findings: Findings, folder: Path) -> str:
     """The share of wrong labels, in the report's words, and how to measure it if that is still to do."""
     share, rows = findings.wrong_share, len(findings.to_check())
-    step = f"\nto measure it, check the {rows} rows in {folder / REPORT}, and hand the file to --checked"
+    step = (
+        f"\nto measure it, check the {rows} rows in {folder / REPORT}, save them as checked.csv, and repeat "
+        "the command with --checked checked.csv and a new --out"
+    )
     return f"{share}{step * (rows > 0 and not share.sampled)}"
 
 

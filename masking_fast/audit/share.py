@@ -47,9 +47,10 @@ class WrongShare:
                 * (self.low_if_random >= self.low + 0.01)
             )
         if self.sampled:
+            of_all = f", out of {self.checked:,}" * (self.checked > self.sampled)
             return (
                 f"{self.estimate:.0%} of the labels are wrong (95% interval {self.low:.0%} to "
-                f"{self.high:.0%}), by a random sample of {self.sampled:,} checked rows"
+                f"{self.high:.0%}), by a random sample of {self.sampled:,} checked rows{of_all}"
             )
         return (
             f"the outputs cast doubt on {self.estimate:.0%} of the labels. Many more may be wrong, as a "

@@ -15,7 +15,7 @@ from masking_fast.io.lists import Columns
 from masking_fast.train import halves, ranks, results
 from masking_fast.train.config import to_toml
 from masking_fast.train.experiment import Experiment, Result
-from masking_fast.train.folder import CHECKPOINT, LEFT_OUT, MASK, MODEL, RunFolder
+from masking_fast.train.folder import CHECKPOINT, LABELS, LEFT_OUT, MASK, MODEL, RunFolder
 from masking_fast.train.loader import Loader
 from masking_fast.train.methods import method_class
 from masking_fast.train.models import LINEAR
@@ -33,8 +33,13 @@ RECIPE = [field.name for field in fields(Recipe) if hasattr(Settings, field.name
 
 def run_training(out: Path, settings: Settings) -> None:
     method_class(settings.method)  # A misspelt name is refused before the data is read.
-    settings, console = keeping_corrections(settings), open_console()
-    dataset = load_data(settings, cleaned=not _is_of_release_0_1(RunFolder(out).identity()))
+    settings, console, saved = keeping_corrections(settings), open_console(), RunFolder(out).identity()
+    if not saved and settings.data and out.resolve() == Path(settings.data).resolve() and out.is_dir():
+        raise InputError(
+            f"--out is the data's own folder, where the run's {LABELS} would be read as the data from then "
+            "on: choose another --out"
+        )
+    dataset = load_data(settings, cleaned=not _is_of_release_0_1(saved))
     with progress_bar(console) as progress:
         loader = Loader(progress, settings.workers)
         metrics = train_in(out, dataset, settings, loader, audits=True)

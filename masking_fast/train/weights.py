@@ -43,6 +43,8 @@ def load_classifier(path: str | Path) -> tuple[nn.Module, ModelCard]:
 
 def load_run(run: Path) -> tuple[nn.Module, ModelCard]:
     """The same for a command, from a run's folder."""
+    if run.is_file():
+        raise InputError(f"{run} is a file: name the folder of a finished run")
     if not (run / MODEL).is_file():
         raise InputError(f"{run} holds no finished run: it has no {MODEL}")
     try:

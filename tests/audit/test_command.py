@@ -289,6 +289,8 @@ def test_a_folder_of_another_run_is_refused_before_a_mask_is_learned(tmp_path):
 def test_labels_as_text_and_images_that_are_missing(files, header):
     lines = (f"doc{row},{label}" if "," in header else str(label) for row, label in enumerate(GIVEN.tolist()))
     (files / "labels.txt").write_text(header + "\n".join(lines))
-    assert audit("--data", ".", labels="labels.txt").exit_code == 0
+    result = audit("--data", ".", labels="labels.txt")
+    assert result.exit_code == 0
+    assert "the report has no pictures" in result.stdout
     first = rows_of(files / "out" / "suspects.csv")[0]["sample"].removeprefix("doc")
     assert int(first) == mf.audit_labels(OUTPUTS.log(), GIVEN).suspects[0]

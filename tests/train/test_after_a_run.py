@@ -140,6 +140,7 @@ class TestPredict:
         assert "other than predictions" in error_of(command("predict", run, photos, "--out", mine))
         assert "is not a file" in error_of(command("predict", run, photos, "--out", tmp_path))
         assert "no finished run" in error_of(command("predict", photos, photos))
+        assert "name the folder" in error_of(command("predict", run / "model.safetensors", photos))
         assert "trained on images" in error_of(command("predict", run, "features.npy"))
         assert command("predict", run, mine, "--out", tmp_path / "out.csv").exit_code == 1
         assert [path.name for path in tmp_path.iterdir()] == ["mine.csv"]
