@@ -90,5 +90,5 @@ def _allow_unpickling() -> None:
     import_module("torch").serialization.add_safe_globals([_unpickle])
 
 
-if "torch" in sys.modules:  # Otherwise the first use of any name does this.
+if sys.modules.get("torch"):  # Otherwise the first use of any name does this.
     _allow_unpickling()
