@@ -250,6 +250,31 @@ def test_a_state_that_is_loaded_in_place_and_never_handed_back_is_taken_if_it_fi
     assert criterion(LOGITS, TARGET) == (other if mask is MASK else trained())(LOGITS, TARGET)
 
 
+def test_writing_into_a_state_dict_reaches_the_buffers_as_in_any_module():
+    criterion, other = mf.MaskingLoss(MASK, weight=torch.ones(10)), mf.MaskingLoss(MASK, weight=WEIGHT)
+    step(other, LOGITS, TARGET)
+    logits, expected = LOGITS.clone().requires_grad_(), step(copy.deepcopy(criterion).eval(), LOGITS, TARGET)
+    pending = criterion.eval()(logits, TARGET)
+    criterion.state_dict()["columns"].copy_(other.columns)
+    torch.testing.assert_close(torch.autograd.grad(pending, logits)[0], expected[1])
+    for name, tensor in other.state_dict().items():
+        criterion.state_dict()[name].data.copy_(tensor)
+    assert_same_bits(snapshot(criterion), snapshot(other))
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3, 1 / 3, 0.7])
+def test_an_average_of_states_is_a_state(share):
+    fresh, other, loaded = mf.MaskingLoss(MASK), trained(), mf.MaskingLoss(MASK)
+    expected = {
+        name: (1 - share) * x + share * other.state_dict()[name] for name, x in snapshot(fresh).items()
+    }
+    loaded.load_state_dict({name: (x + x + x) / 3 for name, x in expected.items()})
+    for name, tensor in fresh.state_dict().items():  # as timm's ModelEmaV2 does
+        tensor.copy_(expected[name])
+    for criterion in (loaded, fresh):
+        torch.testing.assert_close(criterion.state_dict()["columns"], expected["columns"])
+
+
 def test_loading_in_place_into_a_state_dict_changes_nothing_until_it_is_accepted():
     # As torch.distributed.checkpoint.load does.
     criterion, other = trained(), trained(mf.Mask.column(10, [3])).state_dict()

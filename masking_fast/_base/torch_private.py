@@ -70,11 +70,6 @@ def is_wanted(leaf: Any) -> bool:
         return True
 
 
-def was_written(tensor: Tensor) -> bool:
-    """Whether it, or a view of it, has been changed in place since it was made."""
-    return tensor._version > 0
-
-
 def is_replica(module: nn.Module) -> bool:
     """Whether it is one of the copies that `nn.DataParallel` makes for each forward pass."""
     return getattr(module, "_is_replica", False)

@@ -1,6 +1,7 @@
-"""The `_extra_state` of a loss that learns: what its state was saved with, in a tensor of bytes.
+"""The `_extra_state` of a loss that learns: what its state was saved with, one byte in each number.
 
 It holds the format version, the count of passes, and hashes of the mask, the support and the class names.
+The numbers are floats, so that they survive any average of states. Every 16-bit float holds a byte exactly.
 """
 
 import hashlib
@@ -30,18 +31,18 @@ class Stamp(NamedTuple):
 
     @classmethod
     def read(cls, saved: Tensor) -> "Stamp":
-        version, *rest = saved.tolist()
+        version, *rest = map(round, saved[: 1 + 2 * _HASH].tolist())
         if version not in (1, FORMAT_VERSION):
             raise ValueError(
                 f"this loss's state has format version {version}, and this release reads up to version "
                 f"{FORMAT_VERSION}; upgrade masking-fast"
             )
-        cells, names, passes = (bytes(map(int, rest[at : at + _HASH])) for at in (0, _HASH, 2 * _HASH))
-        return cls(int(version), cells, names, int.from_bytes(passes, "little"))
+        passes = sum(digit * 256**place for place, digit in enumerate(saved[1 + 2 * _HASH :].tolist()))
+        return cls(version, bytes(rest[:_HASH]), bytes(rest[_HASH:]), max(round(passes), 0))
 
     def tensor(self) -> Tensor:
         content = [self.version, *self.cells, *self.names, *self.passes.to_bytes(8, "little")]
-        return torch.tensor(content, dtype=torch.uint8, device="cpu")
+        return torch.tensor(content, dtype=torch.float32, device="cpu")
 
     def support_among(self, mask: Mask, *supports: Mask) -> Mask:
         """The one that the state was saved with. It raises if none was, or if the classes differ."""

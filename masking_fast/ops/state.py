@@ -5,7 +5,6 @@ casts them to 16 bits, and torch.distributed.checkpoint writes into a `state_dic
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -73,7 +72,7 @@ class StateModule(nn.Module):
         self._snapshots = _Snapshots()
         self._vetted: tuple[list[Any], Any] = [], None  # where the buffers were, and the state found there
         self._assigned: set[str] = set()  # what a loader has assigned while the module was on the meta device
-        self._lent: dict[str, Tensor] = {}  # the copies in the latest `state_dict()`
+        self._lent: dict[str, tuple[Tensor, Tensor]] = {}  # the latest `state_dict()`, and a copy of it
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self)
@@ -140,16 +139,16 @@ class StateModule(nn.Module):
                         buffer.data = kept.to(buffer.device)
         if lent := self._lent:
             self._lent = {}
-            if all(torch_private.was_written(lent[name]) for name in ("columns", _STAMP)):
-                with suppress(ValueError):  # Another mask's state changes nothing.
-                    self._adopt(lent)
+            if not torch.equal(*lent[_STAMP]):
+                self._take_back(lent)
 
-    def _adopt(self, loaded: dict[str, Tensor]) -> None:
-        self.set_extra_state(loaded.pop(_STAMP))
-        self._detach_snapshot()
-        with torch.no_grad():
-            for name, tensor in loaded.items():
-                self.get_buffer(name).copy_(tensor)
+    def _take_back(self, lent: dict[str, tuple[Tensor, Tensor]]) -> None:
+        """A state has been loaded into `state_dict()`, and so into the buffers. Another mask's is undone."""
+        try:
+            self.set_extra_state(lent.pop(_STAMP)[0])
+        except ValueError:
+            for tensor, before in lent.values():
+                tensor.copy_(before)
         self._accept()
 
     def train(self, mode: bool = True) -> Any:
@@ -248,20 +247,20 @@ class StateModule(nn.Module):
         self._mend()
         own: dict[str, Tensor] = {}
         super()._save_to_state_dict(own, "", keep_vars)
-        if not keep_vars:  # Copies, since a loader may write into them before its state can be refused.
-            with torch.inference_mode(False):
-                self._lent = own = {name: tensor.clone() for name, tensor in own.items()}
+        if not keep_vars:  # A loader may write into these before its state can be refused.
+            self._detach_snapshot()
+            self._lent = {name: (tensor, tensor.clone()) for name, tensor in own.items()}
         destination.update({prefix + name: tensor for name, tensor in own.items()})
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # Whatever is refused is refused before any buffer is overwritten.
-        self._lent = {}
         for name in {*rule.State._fields, *_VERSION_1}:
-            saved = state_dict.get(prefix + name)
-            if isinstance(saved, Tensor) and not saved.is_meta and not saved.isfinite().all():
-                raise ValueError(f"the saved {prefix}{name} is not finite; it must be kept in float32")
+            if isinstance(saved := state_dict.get(prefix + name), Tensor) and not saved.is_meta:
+                if not saved.isfinite().all():
+                    raise ValueError(f"the saved {prefix}{name} is not finite; it must be kept in float32")
+                state_dict[prefix + name] = saved.clone()  # With `assign`, two losses would learn into it.
         if (saved := state_dict.get(prefix + _STAMP)) is not None:
             stamp = Stamp.read(saved)
             # Version 1 stored only the mask's cells, unless it was told otherwise.

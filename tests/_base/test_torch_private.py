@@ -143,13 +143,6 @@ def test_on_mps_which_has_no_such_assert_the_host_checks():
             torch_private.assert_on_device((ONE < 0).as_subclass(OnMps), "the cause")
 
 
-def test_was_written():
-    tensor = ONE.clone()
-    assert not torch_private.was_written(tensor)
-    tensor.detach()[:1].copy_(ONE)
-    assert torch_private.was_written(tensor)
-
-
 def test_is_replica():
     module = torch.nn.Identity()
     assert torch_private.is_replica(module._replicate_for_data_parallel())
