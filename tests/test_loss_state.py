@@ -23,6 +23,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.flop_counter import FlopCounterMode
 
 import masking_fast as mf
+from masking_fast.backends import rule
+from masking_fast.ops.state import _Schedule
 
 MASK = mf.Mask.tridiagonal(10)
 LOGITS, TARGET = noisy_batch(true_transition(MASK))
@@ -273,6 +275,15 @@ def test_an_average_of_states_is_a_state(share):
         tensor.copy_(expected[name])
     for criterion in (loaded, fresh):
         torch.testing.assert_close(criterion.state_dict()["columns"], expected["columns"])
+
+
+@pytest.mark.parametrize("nnz", [100, 2**18, 2**24])
+def test_the_schedule_resumes_at_once_from_any_count_of_passes(nnz):
+    due = 0
+    for passes in range(3000):
+        due = due if due > passes else rule.next_refresh(due, nnz)
+        assert _Schedule(nnz, passes).due == due
+    assert 2**63 < _Schedule(nnz, 2**63).due <= rule.next_refresh(2**63, nnz)
 
 
 def test_loading_in_place_into_a_state_dict_changes_nothing_until_it_is_accepted():

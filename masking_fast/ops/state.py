@@ -36,8 +36,10 @@ class _Schedule:
 
     def __init__(self, nnz: int, passes: int = 0) -> None:
         self.passes, self.due = passes, 0
-        while self.due <= passes:
-            self.due = rule.next_refresh(self.due, nnz)
+        last_gap = rule.next_refresh(passes, nnz) - passes  # Gaps never shrink, so the rest are this long.
+        while self.due <= passes and (due := rule.next_refresh(self.due, nnz)) < self.due + last_gap:
+            self.due = due
+        self.due += ((passes - self.due) // last_gap + 1) * last_gap
 
 
 class StateModule(nn.Module):
