@@ -169,7 +169,7 @@ class Criterion(Estimator):
         """From the logits of some of the target's rows, scores whose softmax is the posterior."""
         if target.is_floating_point():
             raise ValueError(f"target must hold class numbers for a posterior, got {target.dtype}")
-        self._mend()
+        self._mend(target.device)
         layout, columns, leak = self._support.layout(target.device), self.columns, self.leak
         label = value_checks.labels(target, layout.classes, self.ignore_index)
         joint = Joint(columns.to(target.device), leak.to(target.device), layout, self.ignore_index)

@@ -218,6 +218,14 @@ def test_a_start_value_and_class_weights_under_meta_init(then):
     torch.testing.assert_close(snapshot(criterion), snapshot(expected))
 
 
+@pytest.mark.parametrize(
+    "read", [learned, mf.MaskingLoss.learned_mask, lambda x: x.posterior(LOGITS, TARGET)]
+)
+def test_reading_a_meta_module_starts_it(read):
+    found, expected = read(mf.MaskingLoss(MASK).to("meta")), read(mf.MaskingLoss(MASK))
+    assert torch.as_tensor(found == expected).all()
+
+
 def test_class_weights_that_never_had_values_are_named():
     with torch.device("meta"):
         criterion = mf.MaskingLoss(MASK, weight=torch.ones(10))

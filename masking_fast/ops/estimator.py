@@ -79,7 +79,7 @@ class Estimator(StateModule):
 
     def transition(self) -> Transition:
         """The transition as learned so far."""
-        self._mend()
+        self._mend(_CPU)
         s = self.columns.cpu()[self._support.layout().cells().place]
         if self._anchored:
             state = rule.State._make(buffer.cpu() for buffer in parts(self._buffers))
@@ -88,7 +88,7 @@ class Estimator(StateModule):
 
     def learned_mask(self) -> Mask:
         """The flips that the data has shown to be common, as a `Mask` for a person to review."""
-        self._mend()
+        self._mend(_CPU)
         cells, state = self._support.indices(), rule.State._make(parts(self._buffers))
         rate, samples = rule.rates((state.counts + state.evidence).cpu().double(), self._support.layout())
         common = common_flips(cells[0], cells[1], rate, samples, by_a_model=True)
@@ -129,7 +129,7 @@ class Estimator(StateModule):
 
     def _read(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The transition logits and the leak, as the ops take them."""
-        self._mend()
+        self._mend(device)
         place = self._support.layout(device).cells().place
         return self.columns.to(device).index_select(0, place).log(), self.leak.to(device, copy=True)
 

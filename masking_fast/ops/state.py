@@ -98,7 +98,7 @@ class StateModule(nn.Module):
             for name, buffer in state._asdict().items():
                 self.register_buffer(name, buffer.to(device))
         self._shapes, self._schedule = [buffer.shape for buffer in state], _Schedule(self._support.nnz)
-        self._anchored, self._assigned = False, set()
+        self._anchored, self._assigned, self._lent = False, set(), {}
         self._remember()
 
     def _materialise(self, device: torch.device, weight_too: bool) -> None:
@@ -123,8 +123,8 @@ class StateModule(nn.Module):
         self._remember()
         self._anchored = not self.columns.is_meta and bool(self.get_buffer("checked").any())
 
-    def _mend(self) -> None:
-        """Call this before the buffers are read."""
+    def _mend(self, device: torch.device | None = None) -> None:
+        """Call this before the buffers are read. Given a `device`, a module with no values starts there."""
         if torch.compiler.is_compiling() or torch_private.transforms_active():
             return  # What is traced holds no values. A compiled loss comes back here when it runs.
         if "columns" in self._assigned:
@@ -133,6 +133,8 @@ class StateModule(nn.Module):
                 self._accept()
             else:  # The file held no state of ours.
                 self._materialise(self.columns.device, "weight" in assigned)
+        if device is not None and device.type != "meta" and self.columns.is_meta:
+            self._materialise(device, self._weight_is_meta())
         buffers, remembered = parts(self._buffers), self._vetted[1]
         if _has_moved(buffers[0], remembered[0]):  # A cast takes them all.
             for buffer, kept in zip(buffers, remembered, strict=True):
@@ -165,10 +167,8 @@ class StateModule(nn.Module):
         where, state = self._vetted
         if where == [device, *map(Tensor.data_ptr, parts(buffers))]:
             return state
-        self._mend()
+        self._mend(device)
         self._detach_snapshot()
-        if self.columns.is_meta and device.type != "meta":  # It has learned nothing yet.
-            self._materialise(device, self._weight_is_meta())
         with torch.inference_mode(False):
             for name, shape in zip(rule.State._fields, self._shapes, strict=True):
                 buffer = buffers[name]
@@ -271,9 +271,7 @@ class StateModule(nn.Module):
                 state = self._migrated({name: state_dict.pop(prefix + name) for name in _VERSION_1}, support)
                 state_dict.update({prefix + name: part for name, part in state._asdict().items()})
                 state_dict[prefix + _STAMP] = Stamp.of(self._mask, self._support).tensor()
-        self._mend()
-        if self.columns.is_meta:
-            self._materialise(_CPU, self._weight_is_meta())
+        self._mend(_CPU)
         self._detach_snapshot()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._accept()
