@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import itertools
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -292,6 +293,19 @@ def test_the_schedule_resumes_at_once_from_any_count_of_passes(nnz):
         due = due if due > passes else rule.next_refresh(due, nnz)
         assert _Schedule(nnz, passes).due == due
     assert 2**63 < _Schedule(nnz, 2**63).due <= rule.next_refresh(2**63, nnz)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_fixed_transition_that_begins_to_learn_gets_a_leak(loaded):
+    criterion = fixed = mf.MaskingLoss(MASK, learn=False)
+    fixed(LOGITS, TARGET)
+    if loaded:
+        (criterion := mf.MaskingLoss(MASK)).load_state_dict(fixed.state_dict())
+    else:
+        criterion.learn = True
+    loss, gradient = step(criterion, 1e4 * torch.eye(1, 10).double(), torch.tensor([5]))
+    assert loss.item() == pytest.approx(-math.log(rule.LEAST_LEAK / 10))
+    assert gradient.isfinite().all()
 
 
 def test_loading_in_place_into_a_state_dict_changes_nothing_until_it_is_accepted():

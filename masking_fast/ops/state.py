@@ -81,6 +81,8 @@ class StateModule(nn.Module):
         own.get("_steps", {}).clear()  # Each was planned for the settings as they were.
         if (old := own.get("_buffers", {}).get(name)) is not None and old.is_meta:
             self._assigned.add(name)
+        if name == "learn" and "_vetted" in own:
+            own["_vetted"] = [], self._vetted[1]
         super().__setattr__(name, value)
 
     def _layout(self, device: torch.device) -> tuple[Layout, Tensor | None]:
@@ -179,6 +181,8 @@ class StateModule(nn.Module):
                 buffers[name] = buffer.to(device, torch.float32, copy=buffer.is_inference()).contiguous()
             state = rule.State._make(buffer.detach() for buffer in parts(buffers))
         self._refuse_garbage(state)
+        if self.learn:  # Its passes work in linear space, and a fixed transition may have left no leak.
+            state.leak.clamp_(min=rule.LEAST_LEAK)
         self._layout(device)  # The index is copied now, and not within a CUDA graph's capture.
         self._vetted = [device, *map(Tensor.data_ptr, state)], state
         return state
