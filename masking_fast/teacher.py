@@ -66,7 +66,7 @@ class Teacher(nn.Module):
         share: Any = (1 - (self.progress / progress).nan_to_num(0) ** FADE).clamp(min=0)
         share = share.item() if share.is_cpu else share
         self.progress.fill_(progress)
-        weights, layers = dict(model.named_parameters()), dict(model.named_modules())
+        weights, layers = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_modules())
         for name, average in self.model.named_parameters():
             if average.is_floating_point():
                 average.lerp_(_whole(weights[name]).to(average.dtype), share)
@@ -86,7 +86,7 @@ class Teacher(nn.Module):
             raise ValueError(
                 "FSDP has sharded the teacher; keep MaskingPlus outside the module that is sharded"
             )
-        theirs, self._gathers = _tensors(self.followed[0]), _is_sharded(self.followed[0])
+        theirs, self._gathers = _tensors(self.followed[0], once=False), _is_sharded(self.followed[0])
         for name, weight in self.model.named_parameters():
             if name not in theirs or weight.shape != theirs[name].shape:
                 raise ValueError(
@@ -124,7 +124,7 @@ class Teacher(nn.Module):
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         """The averaged model's output, computed in the followed model's dtypes."""
         [model] = self.followed
-        dtypes = {name: tensor.dtype for name, tensor in _tensors(model).items()}
+        dtypes = {name: tensor.dtype for name, tensor in _tensors(model, once=False).items()}
         if self._gathers:  # FSDP casts the inputs, and only the weights that it has gathered just now.
             floats = {name: x.dtype for name, x in model.named_parameters() if x.is_floating_point()}
             narrowest = min(floats.values(), key=lambda dtype: dtype.itemsize)
@@ -150,8 +150,11 @@ def _scalar(value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(chain(model.named_parameters(), model.named_buffers()))
+def _tensors(model: nn.Module, once: bool = True) -> dict[str, Tensor]:
+    """Unless `once`, a tied tensor stands under each of its names, as `to_empty` unties the teacher's."""
+    return dict(
+        chain(model.named_parameters(remove_duplicate=once), model.named_buffers(remove_duplicate=once))
+    )
 
 
 def _are_keywords(inputs: Any, model: nn.Module) -> bool:

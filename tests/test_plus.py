@@ -171,6 +171,15 @@ def test_it_starts_itself_from_the_meta_device(filled):
     torch.testing.assert_close(criterion.to_empty(device="cpu").state_dict(), expected.state_dict())
 
 
+def test_it_follows_tied_weights_from_the_meta_device():
+    model, tokens = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5)).bfloat16(), torch.arange(5)
+    model[1].weight = model[0].weight
+    gradients = []
+    for criterion in (mf.MaskingPlus(model, 5), mf.MaskingPlus(model, 5).to("meta")):
+        gradients += torch.autograd.grad(criterion(model(tokens), tokens, tokens, 0.6), model[0].weight)
+    torch.testing.assert_close(*gradients)
+
+
 def test_ignored_rows_take_no_part():
     torch.manual_seed(0)
     model, inputs, labels, found = nn.Linear(4, 5), torch.randn(16, 4), torch.randint(5, (16,)), []
