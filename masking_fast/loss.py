@@ -234,7 +234,9 @@ class MaskingLoss(Criterion):
         (picked,) = (labels != self.ignore_index).nonzero(as_tuple=True)
         rows = reference.widen(rows.index_select(0, picked))
         rows = rows if temperature is None else rows / temperature
-        losses = F.cross_entropy(rows, labels.index_select(0, picked), reduction="none")
+        losses = F.cross_entropy(
+            rows, labels.index_select(0, picked), ignore_index=self.ignore_index, reduction="none"
+        )
         return losses.new_zeros(len(labels)).index_copy(0, picked, losses)
 
     def _signature(self, logits: Tensor, target: Tensor) -> tuple[Any, ...] | None:

@@ -226,3 +226,9 @@ def test_bad_checked_labels_are_refused_by_name():
     with raises_naming(ValueError, "class numbers", "checked"):
         criterion(logits, logits.softmax(1), checked)
     assert not criterion.checked.any()
+
+
+def test_a_checked_rows_given_label_is_held_to_the_losss_own_ignore_index():
+    criterion, logits = mf.MaskingLoss(3, ignore_index=-1), torch.zeros(2, 3, requires_grad=True)
+    with pytest.raises(IndexError, match="-100"):
+        criterion(logits, torch.tensor([-100, 1]), torch.tensor([2, -1]))
