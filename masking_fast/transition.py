@@ -19,6 +19,10 @@ class Transition:
     """
 
     def __init__(self, support: Mask, values: Tensor, leak: float = 0.0) -> None:
+        if not isinstance(support, Mask):
+            raise ValueError(
+                f"support must be a Mask, got {type(support).__name__}; see Transition.from_dense"
+            )
         values = torch.as_tensor(values, device="cpu").detach()
         if values.shape != (support.nnz,):
             raise ValueError(f"values must have shape [{support.nnz}], got {list(values.shape)}")

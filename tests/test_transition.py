@@ -80,6 +80,7 @@ def test_it_loads_with_weights_only_bit_for_bit(tmp_path):
     [
         (("Mask", torch.tensor([[0, 6]]), 6), "range"),
         (("Transition", MASK, 2 * VALUES, 0), "sum"),
+        (("Transition", VALUES, VALUES, 0), "must be a Mask"),
         (("backend",), "neither"),
     ],
 )
