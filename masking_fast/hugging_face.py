@@ -200,8 +200,8 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _classes_of(model: Any) -> Classes:
     """The size of a language model's vocabulary; else the labels' names if they have any, or their number."""
-    if model.get_output_embeddings() is not None:
-        return model.config.get_text_config().vocab_size
+    if (head := model.get_output_embeddings()) is not None:  # A decoder may have a vocabulary of its own.
+        return getattr(head, "out_features", None) or model.config.get_text_config().vocab_size
     names = [name for _, name in sorted(model.config.id2label.items())]
     return names if len(set(names)) == len(names) and names[0] != "LABEL_0" else len(names)
 

@@ -40,6 +40,20 @@ def t5():
     return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0))
 
 
+def marian():
+    sizes = {
+        "vocab_size": 8,
+        "decoder_vocab_size": 11,
+        "d_model": 16,
+        "encoder_layers": 0,
+        "decoder_layers": 1,
+    }
+    tokens = {"pad_token_id": 0, "decoder_start_token_id": 0, "share_encoder_decoder_embeddings": False}
+    return hf.MarianMTModel(
+        hf.MarianConfig(**sizes, **tokens, decoder_ffn_dim=8, dropout=0.0)
+    ).requires_grad_()
+
+
 def experts():
     routing = {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5}
     return hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, **routing, num_key_value_heads=1))
@@ -83,8 +97,9 @@ def assert_steps_down(trainer, loss):
         (lambda: bert(hf.BertForMaskedLM), TOKENS, 8),
         (gpt, TOKENS, 8),
         (t5, TOKENS.flip(1), 8),
+        (marian, TOKENS, 11),
     ],
-    ids=["texts", "tags", "masked", "causal", "encoder-decoder"],
+    ids=["texts", "tags", "masked", "causal", "encoder-decoder", "two vocabularies"],
 )
 def test_with_no_noise_accumulated_batches_have_the_models_own_loss_of_the_whole_step(make, labels, classes):
     model = make()
