@@ -20,6 +20,7 @@ from kit.training import (
     step,
     true_transition,
 )
+from torch._subclasses import FakeTensorMode
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -79,6 +80,12 @@ def test_an_exported_graph_holds_its_own_transition():
     criterion.reset_parameters()
     file.seek(0)
     torch.testing.assert_close(torch.export.load(file).module()(LOGITS, TARGET), expected)
+
+
+def test_a_saved_loss_runs_on_fake_tensors():
+    (criterion := trained()).state_dict()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert criterion(torch.zeros(4, 10), TARGET[:4]).shape == ()
 
 
 def test_averaging_a_transition_with_empty_cells():

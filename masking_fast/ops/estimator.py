@@ -167,7 +167,7 @@ class Estimator(StateModule):
 
     def _evidence(self, device: torch.device) -> Tensor:
         state, buffer = self._vetted[1], self._buffers["evidence"]
-        if state is None or state.evidence.data_ptr() != buffer.data_ptr() or buffer.device != device:  # type: ignore[union-attr]
+        if state.evidence.data_ptr() != buffer.data_ptr() or buffer.device != device:  # type: ignore[union-attr]
             state = self._state(device)
         return torch.zeros_like(state.evidence) if self._synchronises() else state.evidence
 

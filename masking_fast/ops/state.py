@@ -145,7 +145,8 @@ class StateModule(nn.Module):
                         buffer.data = kept.to(buffer.device)
         if lent := self._lent:
             self._lent = {}
-            if not torch.equal(*lent[_STAMP]):
+            stamp, before = lent[_STAMP]
+            if stamp.tolist() != before.tolist():  # No operator, which a fake tensor mode would intercept.
                 self._take_back(lent)
 
     def _take_back(self, lent: dict[str, tuple[Tensor, Tensor]]) -> None:
