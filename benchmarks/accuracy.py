@@ -56,16 +56,20 @@ class Run(NamedTuple):
     seed: int = 0
     model: str = "wide-cnn"
     side: int = 32
+    images: int | None = None
 
 
 SmallRun = partial(Run, model="fast-cnn", side=16)
+SMALL_CASES = {case: data for case, data in CASES.items() if case != "random1"}
+# Many epochs of few images, which cross-entropy memorises.
+MEMORISING = [SmallRun("worst", name, 30, images=4000) for name in ["noisy", *BASELINES, "masking", PLUS]]
 
 
 def small_chains():
     yield from ([SmallRun(data, "noisy")] for data in CLEAN)
-    for case in CASES:
+    for case in SMALL_CASES:
         yield [SmallRun(case, name) for name in ["noisy", *CORRECTIONS, "masking", PLUS]]
-    yield from ([SmallRun("worst", name)] for name in BASELINES)
+    yield from ([run] for run in MEMORISING)
 
 
 def chains():
@@ -122,6 +126,9 @@ def train(folder, chain):
             settings = Settings(noise=noise, cross_validate=False, **recipe)
             settings = VARIANTS[run.variant].settings(settings, Path(scratch, "noisy"))
             dataset = DATASETS[CASES[run.case] if noise else run.case]
+            if run.images:
+                rows = torch.arange(run.images) * len(dataset.train) // run.images
+                dataset = replace(dataset, train=dataset.train.select(rows.tolist()))
             metrics = train_in(Path(scratch, run.variant), dataset, settings, loader())
             kept = {name: metrics[name] for name in ("test_accuracy", "transition_error", "device")}
             record.append(folder, KIND, **run._asdict(), **kept)
@@ -141,19 +148,32 @@ def accuracies(folder, run, **only):
     ]
 
 
-def print_table(folder, run_of=Run):
-    def cell(run):
-        return f"{mean(found):.1f}" if (found := accuracies(folder, run)) else ""
+def cell(folder, run):
+    return f"{mean(found):.1f}" if (found := accuracies(folder, run)) else ""
 
-    print_head("method", "epochs", *CASES)
-    short = ["noisy", *BASELINES, *CORRECTIONS, "masking", PLUS]
-    for epochs, names in {SHORT: short, LONG: [PLUS]}.items():
-        for name in [*names, "clean"]:
-            cases, variant = (CASES.values(), "noisy") if name == "clean" else (CASES, name)
-            if any(cells := [cell(run_of(case, variant, epochs)) for case in cases]):
-                print_row(f"`{name}`", epochs, *cells)
-    if default := cell(Run("cifar10", "noisy", model="fast-cnn")):
-        print(f"\nfast-cnn on clean CIFAR-10: {default}")
+
+def print_methods(folder, run_of, cases, methods_by_epochs):
+    print_head("method", "epochs", *cases)
+    for epochs, names in methods_by_epochs.items():
+        for name in names:
+            print_row(f"`{name}`", epochs, *(cell(folder, run_of(case, name, epochs)) for case in cases))
+        print_row(
+            "`clean`", epochs, *(cell(folder, run_of(data, "noisy", epochs)) for data in cases.values())
+        )
+
+
+def print_table(folder):
+    print_methods(
+        folder, Run, CASES, {SHORT: ["noisy", *BASELINES, *CORRECTIONS, "masking", PLUS], LONG: [PLUS]}
+    )
+    print(f"\nfast-cnn on clean CIFAR-10: {cell(folder, Run('cifar10', 'noisy', model='fast-cnn'))}")
+
+
+def print_small_tables(folder):
+    print_methods(folder, SmallRun, SMALL_CASES, {SHORT: ["noisy", *CORRECTIONS, "masking", PLUS]})
+    print()
+    print_head(*(f"`{run.variant}`" for run in MEMORISING))
+    print_row(*(cell(folder, run) for run in MEMORISING))
 
 
 def run(folder, device, jobs=8):
@@ -180,7 +200,7 @@ def main(
         out.mkdir(parents=True, exist_ok=True)
         read_data(data)
         train_all(out, list(small_chains() if small else chains()), jobs)
-    print_table(out, SmallRun if small else Run)
+    (print_small_tables if small else print_table)(out)
 
 
 if __name__ == "__main__":

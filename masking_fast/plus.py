@@ -1,22 +1,21 @@
 """MASKING with a teacher: the model learns each sample's posterior, as an average of itself sees it.
 
+posterior ∝ teacher(other view) · P(label | class)
 sharp     ∝ teacher(other view) ^ SHARPNESS / class share ^ RARITY
-posterior ∝ sharp · P(label | class) · balance
 target    ∝ sureness · posterior + AGREEMENT · ramp · sharp
 loss      = (1 − ramp) · MaskingLoss + ramp · cross-entropy(target)
 
-Class y's balance is (expected / assigned) ^ BALANCE: its recent posteriors summed without sharpening, over
-the same with it. Where few labels are doubted, the teacher's own mistakes are most of that doubt. So there
-the last term is not sharpened, and the given label keeps a share of the target.
+Where few labels are doubted, the teacher's own mistakes are most of that doubt. So there the last term of
+the target is not sharpened, and the given label keeps a share of the target.
 
 The reasons for the parts:
 
 - The teacher sees another view, since a model that judges its own view confirms its own mistakes.
-- Sharpening lets a sure teacher overrule a label, so a doubted sample is learned as an unlabelled one.
-- The posterior favours the flips that really happen.
-- Balance keeps each class's share of the targets, however uneven the classes are.
+- The posterior favours the flips that really happen. It is not sharpened: a weak teacher would grow ever
+  surer of its own mistakes, until no label could correct it.
 - Sureness is the posterior's largest value. Where teacher and label disagree, neither is trusted much.
-- The agreement term slows memorising.
+- The sharp term slows memorising, as a doubted sample is learned like an unlabelled one. Sharpening favours
+  common classes, and dividing by a power of each class's recent share keeps it from starving the rare ones.
 
 A step makes one small collective beyond MaskingLoss's, and the teacher's own if it has SyncBatchNorm.
 """
@@ -40,7 +39,7 @@ from masking_fast.teacher import Teacher
 from masking_fast.transition import Transition
 
 START, RAMP = 0.25, 0.5  # As shares of the training: when the teacher begins, and how long it takes over for.
-SHARPNESS, RARITY, BALANCE, AGREEMENT = 2, 0.35, 4, 0.7
+SHARPNESS, RARITY, AGREEMENT = 2, 0.35, 0.5
 FEW_DOUBTED, MANY_DOUBTED, LABEL_SHARE = 0.12, 0.22, 0.15
 MEMORY, MEMORY_PER_CLASS = 5000, 100  # The number of recent samples over which class shares are counted.
 LEAST_KEPT = 0.9  # Of those counts in a step, so that a batch of many pixels does not replace them.
@@ -61,7 +60,7 @@ class MaskingPlus(nn.Module):
             `MaskingLoss`.
     """
 
-    totals: Tensor
+    totals: Tensor  # [C]: each class's recent posteriors, summed
 
     def __init__(
         self,
@@ -88,11 +87,19 @@ class MaskingPlus(nn.Module):
             sync=sync,
         )
         self.teacher = Teacher(model)
-        self.register_buffer("totals", torch.zeros(2, self.criterion.mask.num_classes, dtype=torch.float32))
+        self.register_buffer("totals", torch.zeros(self.criterion.mask.num_classes, dtype=torch.float32))
         self._rehearsed = self._copied = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_rehearsed": False, "_copied": True})
+        self.totals = _migrated(self.totals)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(saved := state_dict.get(f"{prefix}totals"), Tensor):
+            state_dict[f"{prefix}totals"] = _migrated(saved)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MaskingPlus":
         return super()._apply(keeping_values(fn), recurse)
@@ -137,7 +144,7 @@ class MaskingPlus(nn.Module):
         if self.totals.device != logits.device:
             self.to(logits.device)
         taught = _laid_out_as(logits, self.teacher(other_view, progress * (ramp > 0)))
-        rows, taught = (checks.logit_rows(x, self.totals.shape[1]) for x in (logits, taught))
+        rows, taught = (checks.logit_rows(x, len(self.totals)) for x in (logits, taught))
         taught_loss = self._taught_loss(rows, checks.target_rows(target, logits, logits.device), taught, ramp)
         mixed = (1 - ramp) * loss + ramp * checks.like_rows(taught_loss, logits)
         return loss.detach() + (mixed - mixed.detach())
@@ -189,24 +196,20 @@ class MaskingPlus(nn.Module):
 
     def _targets(self, taught: Tensor, target: Tensor, live: Tensor, ramp: Any) -> Tensor:
         """`[rows, C]`, and zero in the rows that are not live."""
-        # Sharpening favours common classes, and would starve rare ones. Dividing by a power of each
-        # class's recent share offsets that, and the balance corrects what is left.
-        sharp = SHARPNESS * taught - RARITY * self.totals[0].log1p()
-        plain, posterior = (self._posterior(logits, target) for logits in (taught, sharp))
-        seen = (torch.stack([plain, posterior]) * live).sum(1) * (ramp > 0)
+        sharp = (SHARPNESS * taught - RARITY * self.totals.log1p()).softmax(1)
+        posterior = self._posterior(taught, target)
+        seen = (posterior * live).sum(0) * (ramp > 0)
         self.criterion._sum_over_ranks(seen)
         memory = max(MEMORY, MEMORY_PER_CLASS * taught.shape[1])
-        self.totals.mul_((seen[0].sum() / -memory).exp().clamp(min=LEAST_KEPT)).add_(seen)
-        expected, assigned = self.totals + 1
-        posterior = F.normalize(posterior * (expected / assigned) ** BALANCE, p=1, eps=TINY)
+        self.totals.mul_((seen.sum() / -memory).exp().clamp(min=LEAST_KEPT)).add_(seen)
         sureness = posterior.amax(1, keepdim=True) * live
         sureness = sureness * live.sum() / (sureness.sum() + TINY)
 
         classes = torch.arange(taught.shape[1], device=taught.device)
         given = live * (target if target.is_floating_point() else target[:, None] == classes).float()
-        doubted = (given - plain).clamp(min=0).sum() / (live.sum() + TINY)
+        doubted = (given - posterior).clamp(min=0).sum() / (live.sum() + TINY)
         noisy = ((doubted - FEW_DOUBTED) / (MANY_DOUBTED - FEW_DOUBTED)).clamp(0, 1)
-        agreed = live * taught.softmax(1).lerp(sharp.softmax(1), noisy)
+        agreed = live * taught.softmax(1).lerp(sharp, noisy)
         wanted = (sureness * posterior + AGREEMENT * ramp * agreed) / (1 + AGREEMENT * ramp)
         return wanted.lerp(given, LABEL_SHARE * (1 - noisy))
 
@@ -219,6 +222,11 @@ class MaskingPlus(nn.Module):
         options: dict[str, Any] = {"leak": leak, "structure_weight": 0.0, "reduction": "sum"}
         loss = masking_loss(leaf, shares, theta, self.criterion.support, **options)
         return (logits.softmax(1) - torch.autograd.grad(loss, leaf)[0]).clamp(min=0)
+
+
+def _migrated(totals: Tensor) -> Tensor:
+    """State version 1 had a second row of totals."""
+    return totals[0].clone() if totals.dim() == 2 else totals
 
 
 def _laid_out_as(logits: Tensor, taught: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """MaskingPlus and its teacher, against their definitions and in a user's own loop."""
 
 import copy
-import math
 import pickle
 import re
 import runpy
@@ -50,13 +49,9 @@ def test_the_gradient_is_that_of_the_dense_formula(monkeypatch, classes, soft, p
     criterion(logits, labels, second, 0)
     criterion.totals += seen
     sharp = F.normalize(taught**plus.SHARPNESS / (1 + seen) ** plus.RARITY, 1)
-    plain, posterior = (p * ((shares / (p @ transition)) @ transition.T) for p in (taught, sharp))
-    kept = 1 + seen * math.exp(-16 / max(plus.MEMORY, plus.MEMORY_PER_CLASS * classes))
-    posterior = F.normalize(
-        posterior * ((kept + plain.sum(0)) / (kept + posterior.sum(0))) ** plus.BALANCE, 1
-    )
+    posterior = taught * ((shares / (taught @ transition)) @ transition.T)
     sureness, agreement = posterior.amax(1, keepdim=True), plus.AGREEMENT * ramp
-    noisy = (shares - plain).relu().sum(1).mean()
+    noisy = (shares - posterior).relu().sum(1).mean()
     monkeypatch.setattr(plus, "FEW_DOUBTED", 0)
     monkeypatch.setattr(plus, "MANY_DOUBTED", 1)
     wanted = (posterior * sureness / sureness.mean() + agreement * taught.lerp(sharp, noisy)) / (
@@ -196,7 +191,7 @@ def test_an_overflow_in_the_teacher_spoils_nothing():
     criterion, inputs[1, 0] = mf.MaskingPlus(model, 5), torch.inf
     criterion(model(inputs[0]), torch.arange(8) % 5, inputs[1], 0.9).backward()
     assert model.weight.grad.isfinite().all()
-    assert criterion.totals.sum(1).tolist() == pytest.approx([7, 7])
+    assert criterion.totals.sum().item() == pytest.approx(7)
 
 
 def test_evaluation_changes_nothing():

@@ -1,6 +1,6 @@
 """A weak CNN from scratch, whose own mistakes look like noise: `python -m benchmarks.noise.cnn CIFAR10`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 from benchmarks.noise import cases, methods
-from benchmarks.noise.data import Data
+from benchmarks.noise.data import Data, label_tables
 from benchmarks.table import print_head, print_row
 
 MASKS_BY_NOISE = {
@@ -64,15 +64,27 @@ def halved(folder):
     return (pixels.permute(0, 3, 1, 2) / 255 - 0.47) / 0.25, torch.from_numpy(classes)
 
 
-def main(cifar10: Path, seeds: int = 3, first_seed: int = 0):
+def by_people(clean, tables, column):
+    """With one of CIFAR-10N's columns as its labels."""
+    table = label_tables(column, tables)[0].sort_values("path")
+    return replace(clean, given=torch.from_numpy(np.unique(table["given"], return_inverse=True)[1]))
+
+
+def main(cifar10: Path, tables: Path | None = None, seeds: int = 3, first_seed: int = 0):
+    """With --tables, it also trains on CIFAR-10N's labels."""
     images, true = halved(cifar10 / "train")
     clean = Data(images, true, true, *halved(cifar10 / "test"))
     print_head("noise", "mask", "cross-entropy", "`MaskingLoss`", "`MaskingPlus`")
+    rows = {}
+    for column in ("worst", "random1") if tables else ():
+        given = by_people(clean, tables, column)
+        rows[f"`{column}`"] = (lambda _, given=given: given), {"none": clean.classes}
     for noise, names in MASKS_BY_NOISE.items():
-        score = methods.scorer(Cnn(), cases.noisy(clean, noise), range(first_seed, first_seed + seeds))
+        rows[noise] = cases.noisy(clean, noise), {name: cases.mask(noise, name) for name in names}
+    for noise, (draw, masks) in rows.items():
+        score = methods.scorer(Cnn(), draw, range(first_seed, first_seed + seeds))
         plain = score(methods.cross_entropy)
-        for name in names:
-            mask = cases.mask(noise, name)
+        for name, mask in masks.items():
             ours = (score(method(mask)).beside(plain) for method in (methods.masking, methods.masking_plus))
             print_row(noise, name, plain, *ours)
 
