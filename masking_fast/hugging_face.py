@@ -113,6 +113,8 @@ class MaskingTrainer(Trainer):
     def _loss(self, outputs: Any, labels: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
         if not isinstance(outputs, Mapping) or "logits" not in outputs:
             raise ValueError("the model must return a mapping with the key 'logits'")
+        if others := [name for name in outputs if name.endswith("_loss") and name != "aux_loss"]:
+            raise ValueError(f"MaskingTrainer cannot add the model's own {', '.join(others)} to its loss")
         logits, soft = outputs["logits"], labels.is_floating_point()
         if logits.dim() > 3 or labels.numel() != (logits.numel() if soft else logits.shape[:-1].numel()):
             raise ValueError(

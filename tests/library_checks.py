@@ -40,6 +40,20 @@ def t5():
     return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0))
 
 
+def switch():
+    sizes = {"vocab_size": 8, "d_model": 8, "d_kv": 8, "d_ff": 8, "num_heads": 1, "num_experts": 2}
+    layers = {
+        "num_layers": 2,
+        "num_sparse_encoder_layers": 1,
+        "num_decoder_layers": 2,
+        "num_sparse_decoder_layers": 1,
+    }
+    config = hf.SwitchTransformersConfig(**sizes, **layers, decoder_start_token_id=0)
+    model = hf.SwitchTransformersForConditionalGeneration(config)
+    model.forward = partial(model.forward, output_router_logits=True)
+    return model
+
+
 def marian():
     sizes = {
         "vocab_size": 8,
@@ -175,6 +189,7 @@ def test_each_run_of_a_model_init_learns_afresh():
         (lambda: trainer_of(bert(problem_type="multi_label_classification")).train(), "multi_label"),
         (lambda: trainer_of(bert(), TAGS).train(), r"got \[2, 4\] and labels of \[2, 5\]"),
         (lambda: trainer_of(bert()).train(resume_from_checkpoint="run"), "has no masking_loss.pt"),
+        (lambda: trainer_of(switch(), TOKENS).train(), "cannot add the model's own .*z_loss"),
     ],
 )
 def test_what_the_trainer_cannot_do_is_named(call, message):

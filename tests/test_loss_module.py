@@ -214,3 +214,8 @@ def test_the_smoothing_of_soft_targets_is_not_learned_as_noise():
         logits, labels = noisy_batch(torch.eye(10), 256, seed=seed, margin=12)
         step(criterion, logits, 0.9 * F.one_hot(labels, 10) + 0.01)
     assert learned(criterion).diagonal().min() > 0.99
+
+
+def test_a_file_name_is_not_a_mask():
+    with pytest.raises(ValueError, match=r"see Mask\.from_file"):
+        mf.MaskingLoss("learned.csv")

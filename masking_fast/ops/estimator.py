@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ _updating = threading.Lock()
 def _mask_of(given: Mask | Classes) -> Mask:
     if isinstance(given, Mask):
         return given
+    if isinstance(given, str | PurePath):
+        raise ValueError(f"mask must be a Mask, got {str(given)!r}; see Mask.from_file")
     if getattr(given, "ndim", 0) > 1:
         raise ValueError(f"mask must be a Mask, got {type(given).__name__}; see Mask.from_dense")
     blank = Mask.identity(given)
