@@ -2,11 +2,11 @@
 
 posterior ∝ teacher(other view) · P(label | class)
 sharp     ∝ teacher(other view) ^ SHARPNESS / class share ^ RARITY
-target    ∝ sureness · posterior + AGREEMENT · ramp · sharp
+target    ∝ sureness · posterior + AGREEMENT · ramp · sharp, mixed with a share of the given label
 loss      = (1 − ramp) · MaskingLoss + ramp · cross-entropy(target)
 
-Where few labels are doubted, the teacher's own mistakes are most of that doubt. So there the last term of
-the target is not sharpened, and the given label keeps a share of the target.
+Where few labels are doubted, the teacher's own mistakes are most of that doubt. So there nothing is
+sharpened, and the given label has a larger share.
 
 The reasons for the parts:
 
@@ -16,6 +16,7 @@ The reasons for the parts:
 - Sureness is the posterior's largest value. Where teacher and label disagree, neither is trusted much.
 - The sharp term slows memorising, as a doubted sample is learned like an unlabelled one. Sharpening favours
   common classes, and dividing by a power of each class's recent share keeps it from starving the rare ones.
+- The given label's share keeps a class that the teacher has all but lost.
 
 A step makes one small collective beyond MaskingLoss's, and the teacher's own if it has SyncBatchNorm.
 """
@@ -40,7 +41,8 @@ from masking_fast.transition import Transition
 
 START, RAMP = 0.25, 0.5  # As shares of the training: when the teacher begins, and how long it takes over for.
 SHARPNESS, RARITY, AGREEMENT = 2, 0.35, 0.5
-FEW_DOUBTED, MANY_DOUBTED, LABEL_SHARE = 0.12, 0.22, 0.15
+FEW_DOUBTED, MANY_DOUBTED = 0.12, 0.22
+LABEL_SHARE, LEAST_LABEL_SHARE = 0.15, 0.1  # of the target, with few labels doubted and with many
 MEMORY, MEMORY_PER_CLASS = 5000, 100  # The number of recent samples over which class shares are counted.
 LEAST_KEPT = 0.9  # Of those counts in a step, so that a batch of many pixels does not replace them.
 TINY = 1e-30
@@ -211,7 +213,7 @@ class MaskingPlus(nn.Module):
         noisy = ((doubted - FEW_DOUBTED) / (MANY_DOUBTED - FEW_DOUBTED)).clamp(0, 1)
         agreed = live * taught.softmax(1).lerp(sharp, noisy)
         wanted = (sureness * posterior + AGREEMENT * ramp * agreed) / (1 + AGREEMENT * ramp)
-        return wanted.lerp(given, LABEL_SHARE * (1 - noisy))
+        return wanted.lerp(given, LABEL_SHARE + (LEAST_LABEL_SHARE - LABEL_SHARE) * noisy)
 
     def _posterior(self, logits: Tensor, target: Tensor) -> Tensor:
         """For a soft target, the mixture of its labels' posteriors: the loss's gradient is softmax − that."""

@@ -57,7 +57,7 @@ def test_the_gradient_is_that_of_the_dense_formula(monkeypatch, classes, soft, p
     wanted = (posterior * sureness / sureness.mean() + agreement * taught.lerp(sharp, noisy)) / (
         1 + agreement
     )
-    wanted = wanted.lerp(shares, plus.LABEL_SHARE * (1 - noisy))
+    wanted = wanted.lerp(shares, plus.LABEL_SHARE * (1 - noisy) + plus.LEAST_LABEL_SHARE * noisy)
     given = -(shares * (logits.softmax(1) @ transition).log()).sum(1).mean()
     expected = (1 - ramp) * given + ramp * F.cross_entropy(logits, wanted)
 

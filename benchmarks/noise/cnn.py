@@ -76,9 +76,9 @@ def main(cifar10: Path, tables: Path | None = None, seeds: int = 3, first_seed: 
     clean = Data(images, true, true, *halved(cifar10 / "test"))
     print_head("noise", "mask", "cross-entropy", "`MaskingLoss`", "`MaskingPlus`")
     rows = {}
-    for column in ("worst", "random1") if tables else ():
-        given = by_people(clean, tables, column)
-        rows[f"`{column}`"] = (lambda _, given=given: given), {"none": clean.classes}
+    if tables:
+        worst = by_people(clean, tables, "worst")
+        rows["`worst`"] = (lambda _: worst), {"none": clean.classes}
     for noise, names in MASKS_BY_NOISE.items():
         rows[noise] = cases.noisy(clean, noise), {name: cases.mask(noise, name) for name in names}
     for noise, (draw, masks) in rows.items():
