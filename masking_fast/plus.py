@@ -42,7 +42,7 @@ from masking_fast.transition import Transition
 START, RAMP = 0.25, 0.5  # As shares of the training: when the teacher begins, and how long it takes over for.
 SHARPNESS, RARITY, AGREEMENT = 2, 0.35, 0.5
 FEW_DOUBTED, MANY_DOUBTED = 0.12, 0.22
-LABEL_SHARE, LEAST_LABEL_SHARE = 0.15, 0.1  # of the target, with few labels doubted and with many
+LABEL_SHARE, LEAST_LABEL_SHARE = 0.15, 0.05  # of the target, with few labels doubted and with many
 MEMORY, MEMORY_PER_CLASS = 5000, 100  # The number of recent samples over which class shares are counted.
 LEAST_KEPT = 0.9  # Of those counts in a step, so that a batch of many pixels does not replace them.
 TINY = 1e-30
