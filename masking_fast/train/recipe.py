@@ -48,6 +48,7 @@ FEATURE_RATE = 0.15  # AdamW's rate for a head alone, times the length of a feat
 MOST_BIAS_RATE = 0.02  # Short features need a high rate, and their bias does not.
 MUON_BATCH, MUON_RATE = 512, 0.12
 MUON_HEAD_FACTOR, MUON_BIAS_FACTOR = 2.7, 220
+MUON_CLASSES, MUON_MOST_SCALING = 10, 10  # The head's recipe is for ten classes, and scales up to a hundred.
 
 # What data that is known by name trains with, when no model is named.
 OWN_RECIPES = {
@@ -118,8 +119,12 @@ class Recipe:
         """Muon is for the filters. SGD serves the head and BatchNorm's biases."""
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         biases, head, filters = ([each for each in trained if each.ndim == ndim] for ndim in (1, 2, 4))
+        # Each of many classes gets less of the gradient. With a ten-class rate and decay its logit stays too
+        # small, most of all under a correction for noise, whose gradient is weaker still.
+        many = min(max(len(head[0]) / MUON_CLASSES, 1), MUON_MOST_SCALING)
+        head_rate = MUON_HEAD_FACTOR * self.learning_rate * math.sqrt(many)
         groups = [
-            {"params": head, "lr": MUON_HEAD_FACTOR * self.learning_rate, "weight_decay": self.weight_decay},
+            {"params": head, "lr": head_rate, "weight_decay": self.weight_decay / many},
             {
                 "params": biases,
                 "lr": MUON_BIAS_FACTOR * self.learning_rate,

@@ -68,6 +68,14 @@ def test_the_default_network_learns_with_each_optimizer(optimizer):
     assert Experiment(in_memory(blur=10), settings).run(loader()).metrics["test_accuracy"] == 1
 
 
+@pytest.mark.parametrize(("classes", "scaling"), [(3, 1), (40, 4), (5000, 10)])
+def test_muon_gives_a_head_of_many_classes_a_higher_rate_and_less_decay(classes, scaling):
+    recipe = choose_recipe(in_memory(), Settings())
+    ten, own = (recipe.build_optimizers(NETWORKS["fast-cnn"](n))[1].param_groups[0] for n in (10, classes))
+    assert own["lr"] == pytest.approx(ten["lr"] * scaling**0.5)
+    assert own["weight_decay"] == pytest.approx(ten["weight_decay"] / scaling)
+
+
 def test_muon_is_refused_for_other_models():
     with pytest.raises(InputError, match="muon is for fast-cnn and wide-cnn"):
         choose_recipe(in_memory(), Settings(model="tiny-cnn", optimizer="muon"))
