@@ -4,7 +4,7 @@ With no model named, images of up to 64 pixels get `fast-cnn` on a CPU and `wide
 and `--pretrained` get `resnet18`.
 
     model                 optimiser                    peak rate          weight decay
-    fast-cnn, wide-cnn    Muon, momentum 0.6           0.12               3e-3, on the head
+    fast-cnn, wide-cnn    Muon, momentum 0.6           0.12               3e-3, on a head of ten classes
     small-cnn, tiny-cnn   SGD, Nesterov momentum 0.9   0.1                5e-4
     paper-cnn             SGD, the `steps` schedule    0.1                5e-4
     timm                  AdamW                        1e-3               0.05
