@@ -8,11 +8,13 @@ For a loss module, the back end's kernel for hard targets checks the labels, and
 takes a gradient, autograd differentiates the first line.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from masking_fast._base import scalars
 from masking_fast.backends import reference, value_checks
 from masking_fast.backends.jobs import (
     MEAN,
@@ -45,22 +47,33 @@ def suits_autograd(job: Elbo | Product) -> bool:
 
 def by_autograd(job: Elbo | Product) -> Tensor | None:
     """None if a likelihood could underflow. It reads values, so nothing may be tracing it."""
-    classes, theta = job.logits.shape[1], job.theta
-    job, logits = value_checks.checked(job), reference.widen(job.logits)  # type: ignore[assignment]
-    s = theta.to(logits.dtype).view(classes, classes).softmax(1)
-    transition = s if job.leak is None else s.lerp(s.new_full((), 1 / classes), job.leak.to(s.dtype))
-    if not transition.detach().min() > LEAST_CELL:  # Each P is a mean of its label's cells.
+    logits, classes = reference.widen(job.logits), job.logits.shape[1]
+    leak = 0.0 if job.leak is None else scalars.fraction("leak", job.leak.item())
+    s = job.theta.to(logits.dtype).view(classes, classes).softmax(1)
+    # Each P is a mean of its label's cells.
+    if not (leak / classes > LEAST_CELL or s.detach().min() > LEAST_CELL):
         return None
 
     def log_likelihoods(rows: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
-            return (rows.softmax(1) @ transition).log()
+        with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+            emitted = rows.softmax(1) @ s
+        if job.leak is not None:
+            share = job.leak.to(s.dtype) if job.leak.requires_grad else leak
+            emitted.lerp_(s.new_full((), 1 / classes), share)
+        return emitted.log()
 
     if isinstance(job, Product):
         return log_likelihoods(logits)
-    options, (live, label) = job.options, reference.live_labels(job.target, job.options.ignore_index)
+    options, target = job.options, job.target
+    if target.is_floating_point() and options.reduction and not options.structure_weight:  # All rows count.
+        weights = reference.label_weights(target, None, options.smoothing, job.weight, logits)
+        total = (weights * log_likelihoods(logits)).sum()
+        return total / (-options.sign * (len(target) if options.reduction == MEAN else 1))
+    if not target.is_floating_point():
+        target = value_checks.labels(target, classes, options.ignore_index)
+    live, label = reference.live_labels(target, options.ignore_index)
     mass = reference.masses(live, label, job.weight).to(logits.dtype)
-    weights = reference.label_weights(job.target, label, options.smoothing, job.weight, logits)
+    weights = reference.label_weights(target, label, options.smoothing, job.weight, logits)
     losses = -(weights * log_likelihoods(logits if live.all() else logits.where(live[:, None], 0))).sum(1)
     if options.structure_weight:
         losses = losses + mass * options.structure_weight * reference.structure_term(s.flatten(), options)

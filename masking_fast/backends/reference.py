@@ -131,7 +131,7 @@ def head(job: Head) -> Tensor:
 
 
 def widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 def as_rows(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
