@@ -62,16 +62,15 @@ class LinearMaskingLoss(Criterion):
     def _likeliest(self, features: Tensor, target: Tensor | None, k: int) -> TopK:
         classes = self._mask.num_classes
         operands = checks.head_operands(features, self.linear.weight, self.linear.bias, classes)
-        k, joint = checks.top_count(k, classes), None
+        k = checks.top_count(k, classes)
         if target is not None:
-            target = checks.head_target(target, features, classes)
-            joint = self._joint(
-                checks.target_rows(target, fusion.phantom(operands[0], classes), features.device)
-            )
+            logits = fusion.phantom(operands[0], classes)
+            target = checks.target_rows(checks.head_target(target, features, classes), logits, logits.device)
+            joint = self._joint(logits, target)
         like = reference.widen(operands[0].new_empty(1)).expand(len(operands[0]), k)
         found = TopK(like.new_empty(like.shape), like.new_empty(like.shape, dtype=torch.int64))
         for rows, logits in chunks.logits(*operands, products=fusion.products(operands[1])):
-            scores = reference.widen(logits) if joint is None else joint(logits, rows)
+            scores = reference.widen(logits) if target is None else joint(logits, target[rows])
             values, found.classes[rows] = chunks.top_k(scores, k)
             total = scores.sub_(values[:, :1]).exp_().sum(1, keepdim=True)
             found.probabilities[rows] = (values - values[:, :1]).exp() / total

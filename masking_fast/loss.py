@@ -1,5 +1,6 @@
 """The drop-in loss."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from masking_fast._base import chunks
 from masking_fast._base.torch_private import in_backward, lasting, plain_autograd
-from masking_fast.backends import choice, reference, value_checks
+from masking_fast.backends import choice, reference
 from masking_fast.backends.jobs import MEAN, Elbo, LossOptions, is_dense
 from masking_fast.mask import Classes, Mask
-from masking_fast.ops import checks, dispatch, fusion, planes, step
+from masking_fast.ops import checks, dispatch, fusion, planes, step, trusted
 from masking_fast.ops.estimator import Estimator
 from masking_fast.ops.learners import Learner
-from masking_fast.ops.posterior import Joint
-from masking_fast.ops.trusted import WEIGHT, CrossEntropy, vetted, weigh
+from masking_fast.ops.posterior import Joint, KeptJoint
 from masking_fast.sparse.layout import diagonal
 from masking_fast.transition import Transition
 
@@ -29,6 +30,10 @@ def tempering(mask: Mask) -> tuple[float, float]:
     """The paper's α and β, lowered where the mask's rows are too wide for all their cells to exceed α."""
     alpha = min(0.05, 1 / (4 * mask.layout().widest_row))
     return alpha, alpha / 10
+
+
+def _is_eager(tensor: Tensor) -> bool:
+    return not is_compiling() and dispatch.is_plain(tensor)
 
 
 class Criterion(Estimator):
@@ -107,7 +112,10 @@ class Criterion(Estimator):
         operands = checks.head_operands(features, head_weight, head_bias, self._mask.num_classes)
         if checked is not None:
             unchecked = partial(self._fused, features, head_weight, head_bias)
-            return self._with_checked(target, checked, unchecked, partial(self._head_cross_entropy, operands))
+            cross_entropy = partial(self._head_cross_entropy, operands)
+            logits_of = partial(fusion.logits_of, operands) if all(map(_is_eager, operands[:2])) else None
+            most = 0 if chunks.is_emulated(operands[1]) else chunks.most_rows(operands[1])
+            return self._with_checked(target, checked, unchecked, cross_entropy, logits_of, most)
         job, learner = self._head_loss(operands, features, target)
         return self._with_structure(fusion.run(operands, job, features.shape[:-1], learner), job)
 
@@ -124,35 +132,75 @@ class Criterion(Estimator):
         target: Tensor,
         checked: Tensor,
         loss_of: Callable[[Tensor], Tensor],
-        cross_entropy: CrossEntropy,
+        cross_entropy: trusted.CrossEntropy,
+        logits_of: Callable[[Tensor], Tensor] | None = None,
+        most_picked: float = math.inf,
     ) -> Tensor:
-        """`loss_of` the unchecked rows' labels, joined with the checked rows' cross-entropy."""
-        _, ignore_index, _, _ = self._settings()
-        checked = vetted(checked, target, self._mask.num_classes, ignore_index)
-        known, target = checked != ignore_index, target.long()
-        loss = loss_of(rest := target.masked_fill(known, ignore_index))
-        true, given = checked.flatten(), target.masked_fill(~known, ignore_index).flatten()
-        weights: Any = 1, WEIGHT[0] if self.training else 1, None
-        if self.training and self.learn:
+        """`loss_of` the unchecked rows' labels, joined with the checked rows' cross-entropy.
+
+        `logits_of` takes the numbers of up to `most_picked` rows. On the CPU it replaces `cross_entropy`.
+        """
+        (_, ignore_index, _, reduction), classes = self._settings(), self._mask.num_classes
+        rows = trusted.split(target, checked, classes, ignore_index, most_picked if logits_of else None)
+        loss = loss_of(rows.rest)
+        if logits_of is None or rows.picked is None:
+            losses, mass, rest_weight, weight = self._of_all_rows(rows, cross_entropy, loss)
+        elif rows.labels.size:
+            losses, mass, rest_weight, weight = self._of_picked(rows, logits_of(rows.picked), loss)
+        else:
+            return loss * self._weights(rows, lambda: None, loss)[0]
+        total: Any = 1
+        if reduction == MEAN:
+            rest_mass = rows.unchecked if self._buffers["weight"] is None else self._masses(rows.rest).sum()
+            if isinstance(rest_mass, Tensor) or not rest_mass:  # A mean of no rows is NaN.
+                loss = loss.where(torch.as_tensor(rest_mass > 0, device=loss.device), 0)
+            rest_weight, total = rest_weight * rest_mass, rest_mass + mass
+        if isinstance(mass, Tensor):
+            return (loss * rest_weight + losses * weight) / total
+        return (loss * (rest_weight / total)).add(losses, alpha=weight / total)
+
+    def _of_all_rows(
+        self, rows: trusted.Rows, cross_entropy: trusted.CrossEntropy, loss: Tensor
+    ) -> tuple[Tensor, Any, Any, Any]:
+        """The checked rows' losses, in the shape of `loss`; their mass; and the first two `_weights`."""
+
+        def at_labels() -> Tensor:
             with torch.no_grad():
-                losses = torch.stack([cross_entropy(true, None), cross_entropy(given, None)])
-            labels = (x.masked_fill(x == ignore_index, -1) for x in (target.flatten(), true))
-            weights = weigh(self._handle, *labels, losses, loss.requires_grad).unbind()
-        rest_weight, checked_weight, temperature = weights
-        if temperature is not None:  # The gradient is then softmax(logits / temperature) − one-hot.
-            checked_weight = checked_weight * temperature
-        rest_mass, checked_mass = (
-            reference.masses(*reference.live_labels(x, ignore_index), self.weight)
-            for x in (rest.flatten(), true)
-        )
-        losses = cross_entropy(true, temperature) * checked_mass * checked_weight
-        if self.reduction == "none":
-            return loss * rest_weight + losses.view(loss.shape)
-        if self.reduction == "sum":
-            return loss * rest_weight + losses.sum()
-        total = rest_mass.sum()
-        summed = loss.where(total > 0, 0) * (total * rest_weight) + losses.sum()
-        return summed / (total + checked_mass.sum())
+                return -torch.stack([cross_entropy(labels, None) for labels in rows.labels.unbind()])
+
+        rest_weight, weight, temperature = self._weights(rows, at_labels, loss)
+        losses = cross_entropy(rows.labels[0], temperature) * (masses := self._masses(rows.labels[0]))
+        return losses.view(loss.shape) if loss.dim() else losses.sum(), masses.sum(), rest_weight, weight
+
+    def _of_picked(self, rows: trusted.Rows, logits: Tensor, loss: Tensor) -> tuple[Tensor, Any, Any, Any]:
+        """The same, from the checked rows' logits alone."""
+        true, log_p = torch.from_numpy(rows.labels[0]), reference.widen(logits).log_softmax(1)
+        at_labels = partial(trusted.at_labels, log_p, rows.labels)
+        rest_weight, weight, temperature = self._weights(rows, at_labels, loss)
+        if temperature is not None:
+            log_p = (log_p / temperature).log_softmax(1)
+        if not loss.dim() and self._buffers["weight"] is None:
+            return F.nll_loss(log_p, true, reduction="sum"), true.numel(), rest_weight, weight
+        losses = F.nll_loss(log_p, true, reduction="none") * (masses := self._masses(true))
+        summed = losses.new_zeros(loss.shape).put(rows.picked, losses) if loss.dim() else losses.sum()
+        return summed, masses.sum(), rest_weight, weight
+
+    def _masses(self, labels: Tensor) -> Tensor:
+        return reference.masses(*reference.live_labels(labels.flatten(), self.ignore_index), self.weight)
+
+    def _weights(self, rows: trusted.Rows, at_labels: Callable[[], Any], loss: Tensor) -> tuple[Any, ...]:
+        """An unchecked row's and a checked one's, and the temperature. The batch is counted first."""
+        if not (self.training and self.learn):
+            return 1, trusted.WEIGHT[0] if self.training else 1, None
+        batch = rows.labels, at_labels(), rows.unchecked, self._settings()[1], loss.requires_grad
+        if rows.picked is None:
+            rest_weight, weight, temperature = trusted.weigh(self._handle, *batch).unbind()
+        else:
+            rest_weight, weight, temperature = map(float, self._weigh_checked(rows.picked.device, *batch))
+            if temperature == 1:
+                return rest_weight, weight, None
+        # The gradient is then softmax(logits / temperature) − one-hot.
+        return rest_weight, weight * temperature, temperature
 
     def _cross_entropy_job(self, logits: Tensor, labels: Tensor) -> Elbo:
         options = LossOptions(diagonal(self._mask.num_classes, logits.device), ignore_index=self.ignore_index)
@@ -165,15 +213,23 @@ class Criterion(Estimator):
         job = self._cross_entropy_job(fusion.phantom(operands[0], self._mask.num_classes), labels)
         return fusion.run(operands, job, labels.shape)
 
-    def _joint(self, target: Tensor) -> Callable[[Tensor, slice], Tensor]:
-        """From the logits of some of the target's rows, scores whose softmax is the posterior."""
+    def _joint(self, logits: Tensor, target: Tensor) -> Joint:
+        """For batches such as this one."""
         if target.is_floating_point():
             raise ValueError(f"target must hold class numbers for a posterior, got {target.dtype}")
-        self._mend(target.device)
-        layout, columns, leak = self._support.layout(target.device), self.columns, self.leak
-        label = value_checks.labels(target, layout.classes, self.ignore_index)
-        joint = Joint(columns.to(target.device), leak.to(target.device), layout, self.ignore_index)
-        return lambda logits, rows: joint(logits, label[rows])
+        buffers: Any = self._buffers
+        columns, leak = buffers["columns"], buffers["leak"]
+        eager = not is_compiling() and plain_autograd() and type(logits) is type(target) is Tensor
+        readable = columns.is_cpu and columns.dtype == torch.float32 and not columns.requires_grad
+        keeps = eager and readable and target.is_cpu
+        if keeps and (kept := self._snapshots.joint) and kept.holds(columns, leak, self.ignore_index):
+            return kept
+        self._mend(device := target.device)
+        parts = self.columns.to(device), self.leak.to(device), self._support.layout(device), self.ignore_index
+        if not keeps:
+            return Joint(*parts)
+        kept = self._snapshots.joint = KeptJoint(*parts)
+        return kept
 
     def _settings(self) -> tuple[float, int, float, int]:
         """Checked at each use, since they may be set at any time."""
@@ -209,7 +265,7 @@ class MaskingLoss(Criterion):
         """
         if checked is not None:
             unchecked = partial(MaskingLoss.forward, self, input)
-            return self._with_checked(target, checked, unchecked, partial(self._cross_entropy, input))
+            return self._with_checked(target, checked, unchecked, *self._for_checked(input))
         key = None
         if not is_compiling() and type(input) is Tensor and type(target) is Tensor and plain_autograd():
             key = self._signature(input, target)
@@ -227,17 +283,17 @@ class MaskingLoss(Criterion):
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor, temperature: Tensor | None) -> Tensor:
         rows = checks.logit_rows(logits, self._mask.num_classes)
-        if is_compiling() or not (rows.is_cpu and dispatch.is_plain(rows)):
-            rows = rows if temperature is None else rows / temperature
-            return dispatch.run(self._cross_entropy_job(rows, labels))
-        # Few rows are checked, and here picking them out waits for no GPU and breaks no graph.
-        (picked,) = (labels != self.ignore_index).nonzero(as_tuple=True)
-        rows = reference.widen(rows.index_select(0, picked))
-        rows = rows if temperature is None else rows / temperature
-        losses = F.cross_entropy(
-            rows, labels.index_select(0, picked), ignore_index=self.ignore_index, reduction="none"
+        return dispatch.run(
+            self._cross_entropy_job(rows if temperature is None else rows / temperature, labels)
         )
-        return losses.new_zeros(len(labels)).index_copy(0, picked, losses)
+
+    def _for_checked(self, logits: Tensor) -> tuple[trusted.CrossEntropy, Callable[[Tensor], Tensor] | None]:
+        """`cross_entropy` and `logits_of` for `_with_checked`."""
+
+        def logits_of(rows: Tensor) -> Tensor:
+            return checks.logit_rows(logits, self._mask.num_classes).index_select(0, rows)
+
+        return partial(self._cross_entropy, logits), logits_of if _is_eager(logits) else None
 
     def _signature(self, logits: Tensor, target: Tensor) -> tuple[Any, ...] | None:
         """All that a planned step depends on, but for this module's settings."""
@@ -279,5 +335,5 @@ class MaskingLoss(Criterion):
     def posterior(self, logits: Tensor, target: Tensor) -> Tensor:
         """`P(true class | input, given label)`, in the shape of `logits`."""
         rows = checks.logit_rows(checks.floats("logits", logits), self._mask.num_classes)
-        joint = self._joint(checks.target_rows(target, logits, logits.device))
-        return checks.like_logits(joint(rows, slice(None)).softmax(1), logits)
+        target = checks.target_rows(target, logits, logits.device)
+        return checks.like_logits(self._joint(rows, target).posterior(rows, target), logits)

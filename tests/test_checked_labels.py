@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import masking_fast as mf
+from masking_fast.ops import trusted
 from masking_fast.ops.trusted import WEIGHT
 
 UNCHECKED = -100
@@ -198,6 +199,33 @@ def test_every_way_of_calling_gives_the_same(way, monkeypatch):
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(value, leaves) for value in (loss, expected)))
     torch.testing.assert_close((head if "head" in way else other).checked, plain.checked)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("classes", [3, 120])
+def test_a_gpus_way_gives_what_picking_the_rows_gives(classes, reduction, monkeypatch):
+    logits, target, checked = batch(60, classes=classes)
+    with torch.no_grad():
+        logits[3], logits[7, checked[7] - 1] = torch.nan, -torch.inf
+
+    def train():
+        criterion, found = mf.MaskingLoss(masks.scattered_groups(classes, 3), reduction=reduction), []
+        for rows in (slice(None), slice(0, None, 2), slice(8, None), slice(10, 40)):
+            loss = criterion(logits[rows], target[rows], checked[rows])
+            found += [loss, *torch.autograd.grad(loss.sum(), logits)]
+        return found, snapshot(criterion)
+
+    picked = train()
+    monkeypatch.setattr(trusted, "as_array", lambda tensor: tensor)
+    monkeypatch.setattr(mf.loss, "_is_eager", lambda tensor: False)
+    torch.testing.assert_close(train(), picked, equal_nan=True)
+
+
+def test_the_callers_labels_are_left_as_they_were():
+    logits, target, checked = batch(12)
+    mf.MaskingLoss(3)(logits, target := target.clone(), checked).backward()
+    torch.testing.assert_close((target, checked), batch(12)[1:])
+    assert target.untyped_storage().resizable()  # A view in NumPy would end that.
 
 
 @pytest.mark.parametrize("progress", [0.0, 0.9])

@@ -12,6 +12,7 @@ from kit.training import assert_learned_the_same, learned, noisy_batch, snapshot
 from safetensors.torch import load_file, save_file
 
 import masking_fast as mf
+from masking_fast.ops import posterior
 
 MASK = mf.Mask.tridiagonal(10)
 TRUTH = true_transition(MASK)
@@ -118,6 +119,51 @@ def test_the_posterior_of_repeated_ignored_and_impossible_labels(rows):
     joint = logits.softmax(1) * columns
     actual = criterion.posterior(logits[:rows], target[:rows])
     torch.testing.assert_close(actual, (joint / joint.sum(1, keepdim=True))[:rows])
+
+
+@pytest.mark.parametrize("ignore_index", [-100, 2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("table", ["sources", "dense", "none"])
+def test_the_posterior_of_many_classes(table, dtype, ignore_index, monkeypatch):
+    if table == "none":
+        monkeypatch.setattr(posterior, "MOST_KEPT_CELLS", 0)
+    mask = mf.Mask.tridiagonal(256) if table == "sources" else mf.Mask.column(256, [3, 5])
+    criterion = mf.MaskingLoss(mask, ignore_index=ignore_index)
+    logits, target = noisy_batch(torch.eye(256), 70, margin=2)
+    logits, columns = logits.to(dtype), learned(criterion).T
+    for first in ([0, 3, 255], [ignore_index, 3, 3]):
+        target[:3] = torch.tensor(first)
+        terms = columns[target].log().where(target[:, None] != ignore_index, 0)
+        leaf = logits.clone().requires_grad_()
+        expected, found = (leaf + terms).softmax(1), criterion.posterior(leaf, target)
+        for actual in (found, *(criterion.posterior(x, target) for x in (logits, logits.T.contiguous().T))):
+            torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-9)
+        slopes = (torch.autograd.grad(x[:, 3].sum(), leaf)[0].to(dtype) for x in (found, expected))
+        torch.testing.assert_close(*slopes, rtol=0.01, atol=1e-6)
+    for stray in (-1, 256):
+        with raises_naming(IndexError, "target", str(stray)):
+            criterion.posterior(logits, torch.full_like(target, stray))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda criterion: step(criterion, *BATCH),
+        lambda criterion: criterion.load_state_dict(mf.MaskingLoss(MASK).state_dict()),
+        lambda criterion: criterion.reset_parameters(),
+        lambda criterion: criterion.columns.data.fill_(0.1),
+        lambda criterion: criterion.leak.data.fill_(0.2),
+        lambda criterion: setattr(criterion, "columns", torch.full((100,), 0.1)),
+        lambda criterion: setattr(criterion, "ignore_index", 3),
+    ],
+    ids=["refresh", "load", "reset", "columns", "leak", "assigned", "ignore_index"],
+)
+def test_the_posterior_follows_each_change(trained, change):
+    with torch.inference_mode():
+        before = trained.posterior(*BATCH)
+    change(trained)
+    assert_same_bits(after := trained.posterior(*BATCH), copy.deepcopy(trained).posterior(*BATCH))
+    assert not torch.equal(after, before)
 
 
 def test_the_posterior_is_bayes_rule(trained):

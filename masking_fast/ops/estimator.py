@@ -198,11 +198,14 @@ class Estimator(StateModule):
         if self._anchored:
             trusted.anchor(state, self._support.layout(device))
 
-    def _weigh_checked(self, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
+    def _weigh_checked(
+        self, device: torch.device, labels: Any, log_p: Any, unchecked: Any, ignore_index: int, learns: bool
+    ) -> tuple[Any, Any, Any]:
         with _updating:
-            counts, layout = self._state(losses.device).checked, self._support.layout(losses.device)
+            counts, layout = trusted.as_array(self._state(device).checked), self._support.layout(device)
         if learns and not torch_private.in_backward():  # Activation checkpointing repeats a batch there.
-            self._sum_checked_over_ranks(new := trusted.count(given, true, losses, layout))
+            new = trusted.count(labels, log_p, unchecked, ignore_index, layout)
+            self._sum_checked_over_ranks(new if isinstance(new, Tensor) else torch.from_numpy(new))
             trusted.take_in(counts, new, layout)
             vars(self)["_anchored"] = True
         return trusted.weights(counts, layout)

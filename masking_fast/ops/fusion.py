@@ -28,6 +28,11 @@ def tempered(operands: Operands, temperature: Tensor | None) -> Operands:
     return features / temperature, weight, None if bias is None else bias / temperature
 
 
+def logits_of(operands: Operands, rows: Tensor) -> Tensor:
+    features, weight, bias = operands
+    return torch.nn.functional.linear(features.index_select(0, rows), weight, bias)
+
+
 def products(head_weight: Tensor) -> chunks.Products:
     """The fastest for this head."""
     return products_of(KERNELS[choose(head_weight.T)])

@@ -5,7 +5,7 @@ buffers: it would take their change between a forward and a backward pass for a 
 """
 
 from secrets import randbits
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -26,7 +26,9 @@ class Learner(Protocol):
     def _learn(self, evidence: Tensor) -> None:
         """Called once they are added."""
 
-    def _weigh_checked(self, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
+    def _weigh_checked(
+        self, device: torch.device, labels: Any, log_p: Any, unchecked: Any, ignore_index: int, learns: bool
+    ) -> tuple[Any, Any, Any]:
         """Counts a batch's checked rows if it `learns`, and gives the weights of ops/trusted.py."""
 
 

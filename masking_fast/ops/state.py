@@ -16,6 +16,7 @@ from masking_fast._base.modules import keeping_values
 from masking_fast.backends import rule
 from masking_fast.mask import Mask
 from masking_fast.ops import checks
+from masking_fast.ops.posterior import KeptJoint
 from masking_fast.ops.stamp import Stamp
 from masking_fast.sparse.layout import Layout
 from masking_fast.transition import Transition
@@ -29,6 +30,7 @@ parts = itemgetter(*rule.State._fields)
 class _Snapshots:
     latest: tuple[Tensor, Tensor] | None = None  # `columns` and `leak`, as the last forward pass saw them
     shared = False  # whether those still share the buffers' memory
+    joint: KeptJoint | None = None  # of the last posterior on the CPU
 
 
 class _Schedule:

@@ -13,15 +13,19 @@ decide that weight, and how far the transition moves from the rule's towards the
 - Rows with no given label show no flip. They always get the higher weight, and cause the blur when their
   class shares differ from the labels'.
 
-A step makes four passes over the logits, and on several ranks one all-reduce in the forward pass. A row's
-miss is 1 − P(true class). Nothing here waits for the device, and a compiled graph stays whole.
+On the CPU an eager step picks the checked rows out. Any other makes four passes over the logits, so that
+nothing waits for the device and a compiled graph stays whole. The CPU counts in NumPy, whose calls on a few
+numbers cost a fraction of torch's. On several ranks there is one all-reduce in the forward pass. A row's miss
+is 1 − P(true class).
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from masking_fast._base import operators
 from masking_fast.backends import rule, value_checks
@@ -40,6 +44,8 @@ MOST_OVER_DISAGREEMENT, MOST_FROM_VOTES, FADE, MANY_CELLS = 2.5, 0.9, 2, 16
 
 # From class numbers for each row and a temperature, each row's cross-entropy of logits / temperature.
 CrossEntropy = Callable[[Tensor, Tensor | None], Tensor]
+Array = Any  # a tensor, or on the CPU a NumPy array
+_keys: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 class Counts(NamedTuple):
@@ -52,12 +58,50 @@ class Counts(NamedTuple):
     systematic: Tensor  # [1]: from 0 to 1, how far the classifier learns the wrong labels
 
     @classmethod
-    def of(cls, flat: Tensor, layout: Layout) -> "Counts":
-        return cls(*flat.split([layout.nnz, layout.classes, 2, 5, 1]))
+    def of(cls, flat: Array, layout: Layout) -> "Counts":
+        nnz = layout.nnz
+        return cls(flat[:nnz], flat[nnz:-8], flat[-8:-6], flat[-6:-1], flat[-1:])
 
 
-def vetted(checked: Any, target: Any, classes: int, ignore_index: int) -> Tensor:
-    """`checked`, as int64."""
+class Rows(NamedTuple):
+    """A batch, split into its unchecked rows and its checked ones."""
+
+    rest: Tensor  # the target, in its own shape, with the checked rows ignored
+    unchecked: Any  # the number of labels in `rest`
+    labels: Array  # [2, rows]: the checked rows' true classes, and their given labels
+    picked: Any = None  # a tensor of the checked rows' numbers, if `labels` holds no other rows
+
+
+def split(target: Any, checked: Any, classes: int, ignore_index: int, most_picked: float | None) -> Rows:
+    """With `most_picked`, the labels' values may be read, and up to so many checked rows are picked out."""
+    _require_labels(target, checked)
+    if most_picked is not None and target.is_cpu and type(target) is type(checked) is Tensor:
+        both = torch.stack([checked.long(), target.long()]).numpy().reshape(2, target.numel())
+        (picked,) = (both[0] != ignore_index).nonzero()
+        labels, rest = both.take(picked, 1), both[1]
+        found = {*labels.ravel().tolist()} - {ignore_index} | {0}
+        if len(picked) <= most_picked and min(found) >= 0 and max(found) < classes:
+            rest[picked] = ignore_index
+            unchecked = int(np.count_nonzero(rest != ignore_index))
+            return Rows(
+                torch.from_numpy(rest.reshape(target.shape)), unchecked, labels, torch.from_numpy(picked)
+            )
+    try:
+        checked = value_checks.labels(checked.long(), classes, ignore_index)
+    except IndexError as error:
+        raise IndexError(str(error).replace("target", "the checked class")) from None
+    known, target = checked != ignore_index, target.long()
+    rest, given = target.masked_fill(known, ignore_index), target.masked_fill(~known, ignore_index)
+    return Rows(rest, (rest != ignore_index).sum(), torch.stack([checked.flatten(), given.flatten()]))
+
+
+def at_labels(log_p: Tensor, labels: Array) -> Array:
+    """The picked rows' log-softmax at their `labels`, for `count`, which reads none at an ignored label."""
+    values = log_p.numpy(force=True)
+    return values.take(labels + np.arange(0, values.size, values.shape[1]), mode="clip")
+
+
+def _require_labels(target: Any, checked: Any) -> None:
     if not isinstance(target, Tensor) or target.is_floating_point():
         raise ValueError("target must be a tensor of class numbers when checked is given")
     if not isinstance(checked, Tensor):
@@ -71,49 +115,67 @@ def vetted(checked: Any, target: Any, classes: int, ignore_index: int) -> Tensor
             f"checked is {list(checked.shape)} on {checked.device}, but target is {list(target.shape)} on "
             f"{target.device}"
         )
-    try:
-        return value_checks.labels(checked.long(), classes, ignore_index)
-    except IndexError as error:
-        raise IndexError(str(error).replace("target", "the checked class")) from None
 
 
-@torch.no_grad()
-def count(given: Tensor, true: Tensor, losses: Tensor, layout: Layout) -> Tensor:
-    """A batch's `Counts`, flat. `given` and `true` are -1 where a row has none. `losses` is `[2, rows]`: the
-    cross-entropy of each row's true class, and of its given label."""
-    flat = losses.new_zeros(layout.nnz + layout.classes + rule.CHECKED_TOTALS, dtype=torch.float32)
-    counts, checked, labelled = Counts.of(flat, layout), true >= 0, given >= 0
-    paired, wrong = checked & labelled, checked & labelled & (true != given)
-    cell, stored = true.clamp(min=0) * layout.classes + given.clamp(min=0), paired
+def as_array(tensor: Tensor) -> Array:
+    """`count`, `take_in` and `weights` take either kind of `Array`."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def count(labels: Array, log_p: Array, unchecked: Any, ignore_index: int, layout: Layout) -> Array:
+    """A batch's `Counts`, flat, from its `Rows` and the log-softmax at their `labels`."""
+    xp: Any = torch if isinstance(labels, Tensor) else np
+    size = layout.nnz + layout.classes + rule.CHECKED_TOTALS
+    flat: Array = labels.new_zeros(size, dtype=torch.float32) if xp is torch else np.zeros(size, np.float32)
+    counts, true, given = Counts.of(flat, layout), labels[0], labels[1]
+    counts.rows[0] = unchecked
+    if not len(true):
+        return flat
+    checked = stored = true != ignore_index
+    paired, cell = checked & (given != ignore_index), true * layout.classes + given
     if layout.nnz < layout.classes**2:
-        keys = layout.keys()
-        found = torch.searchsorted(keys, cell)
-        cell, stored = found, paired & (keys[found] == cell)
-    counts.cells.index_add_(0, cell, stored.float())
-    counts.unlabelled.index_add_(0, true.clamp(min=0), (checked & ~labelled).float())
-    counts.rows.copy_(torch.stack([checked | labelled, checked]).sum(1))
-    miss, on_given = (-losses[0]).expm1().neg().nan_to_num(0), (-losses[1]).exp().nan_to_num(0)
-    kinds = torch.stack([wrong, paired & ~wrong]).float()
-    counts.recent.copy_(torch.cat([kinds, kinds * miss, kinds[:1] * on_given]).sum(1))
+        keys, wanted = layout.keys() if xp is torch else _keys_on_cpu(layout), cell * paired
+        cell = xp.searchsorted(keys, wanted)
+        stored = checked & (keys[cell] == wanted)
+    place = xp.where(paired, cell, true * checked + layout.nnz)  # in `cells`, or else in `unlabelled`
+    if xp is torch:
+        flat.index_add_(0, place, stored.float())
+    else:
+        np.add.at(flat, place[stored], np.float32(1))
+    with np.errstate(under="ignore"):
+        miss, on_given = -xp.expm1(log_p[0]), xp.exp(log_p[1])
+        wrong = paired & (true != given)
+        confirmed = paired ^ wrong
+        terms = xp.concatenate([checked, wrong, confirmed, wrong * miss, confirmed * miss, wrong * on_given])
+        sums = xp.where(terms == terms, terms, 0).reshape(-1, len(true)).sum(1)  # NaN adds nothing.
+        counts.rows[:] += sums[0]
+        counts.recent[:] = sums[1:]
     return flat
 
 
-def take_in(flat: Tensor, new: Tensor, layout: Layout) -> None:
+def _keys_on_cpu(layout: Layout) -> Array:
+    if (keys := _keys.get(layout.packed)) is None:
+        keys = _keys[layout.packed] = layout.keys().numpy()
+    return keys
+
+
+def take_in(flat: Array, new: Array, layout: Layout) -> None:
     counts = Counts.of(flat, layout)
     seen = counts.rows[0] + rule.FADE_OFFSET
-    counts.recent.mul_((seen / (seen + Counts.of(new, layout).rows[0])) ** FADE)
-    flat.add_(new)
+    counts.recent[:] *= (seen / (seen + Counts.of(new, layout).rows[0])) ** FADE
+    flat += new
 
 
-def weights(flat: Tensor, layout: Layout) -> Tensor:
+def weights(flat: Array, layout: Layout) -> tuple[Any, Any, Any]:
     """An unchecked row's weight and a checked one's, whose mean over all rows is 1; and the temperature.
     Rows with no given label cannot show that the noise is systematic, so they are weighted as if it were."""
-    counts = Counts.of(flat, layout)
-    emphasis = counts.systematic.maximum(counts.unlabelled.sum() / (counts.rows[1] + TINY)).clamp(max=1)
-    weight, share = _between(WEIGHT, emphasis), counts.rows[1] / (counts.rows[0] + TINY)
+    counts, larger = Counts.of(flat, layout), torch.maximum if isinstance(flat, Tensor) else max
+    rows, checked, unlabelled = counts.rows[0], counts.rows[1], counts.unlabelled.sum()
+    emphasis = larger(counts.systematic[0], unlabelled / larger(checked + TINY, unlabelled))
+    weight, share = _between(WEIGHT, emphasis), checked / (rows + TINY)
     unchecked = 1 / (1 + share * (weight - 1))
     temperature = _between(TEMPERATURE, emphasis * (1 - share))  # It only serves against unchecked rows.
-    return torch.cat([unchecked, unchecked * weight, temperature])
+    return unchecked, unchecked * weight, temperature
 
 
 def trust(counts: Counts) -> Tensor:
@@ -194,17 +256,22 @@ def _between(ends: tuple[float, float], share: Tensor) -> Tensor:
     return low + (high - low) * share
 
 
-def _weigh(handle: Tensor, given: Tensor, true: Tensor, losses: Tensor, learns: bool) -> Tensor:
+def _weigh(
+    handle: Tensor, labels: Tensor, log_p: Tensor, unchecked: Tensor, ignore_index: int, learns: bool
+) -> Tensor:
     if (learner := learners.find(handle)) is None:
         raise RuntimeError("this graph was traced from a loss that is gone")
-    return learner._weigh_checked(given, true, losses, learns)
+    batch = as_array(labels), as_array(log_p), as_array(unchecked)
+    found = learner._weigh_checked(labels.device, *batch, ignore_index, learns)
+    return torch.stack([torch.as_tensor(x, dtype=torch.float32, device=labels.device) for x in found])
 
 
 # Has a learner count a batch, and gives its `weights`. As an operator, it keeps a compiled graph whole.
 weigh = operators.define(
     "weigh_checked",
-    "(Tensor handle, Tensor given, Tensor true, Tensor losses, bool learns) -> Tensor",
+    "(Tensor handle, Tensor labels, Tensor log_p, Tensor unchecked, SymInt ignore_index, bool learns)"
+    " -> Tensor",
     _weigh,
-    lambda handle, given, true, losses, learns: losses.new_empty(3, dtype=torch.float32),
+    lambda handle, labels, log_p, *_: log_p.new_empty(3, dtype=torch.float32),
     stateful=True,
 )
