@@ -129,8 +129,8 @@ class MaskingPlus(nn.Module):
         """
         if checked is not None:
             unchecked = partial(MaskingPlus.forward, self, logits, other_view=other_view, progress=progress)
-            cross_entropy = partial(self.criterion._cross_entropy, logits)
-            return self.criterion._with_checked(target, checked, unchecked, cross_entropy)
+            criterion = self.criterion
+            return criterion._with_checked(target, checked, unchecked, *criterion._for_checked(logits))
         loss = self.criterion(logits, target)
         if not (self.training and loss.requires_grad):
             return loss

@@ -25,6 +25,7 @@ A flip's odds are s[y, j] / s[y, y]. The new odds are anchor + step · (target �
 - The step is 0.8, or 0.4 for a believed mask, and rises to 1 as the top probabilities near 0.9. It is scaled
   by the clarity ΣN[y, y]² / ΣN², since an untrained classifier confuses everything. It falls to 0 where most
   flips lie off the support, so a contradicted sparse mask gives cross-entropy.
+- With many classes, the mask's value and the step wait until the classifier fits its labels (`_fitted`).
 - The alarm is raised if the mask's flips have odds above 0.9 beyond chance. The classes have then been
   renamed to fit the mask. Belief and step drop to 0, and cross-entropy names them back. The step returns by
   half each time the run doubles, and the belief when the run is about ten times as long.
@@ -37,6 +38,7 @@ A flip y → j is discounted where
 - label j is dominant and y's samples are unsure (`_lent_by_larger`).
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -65,6 +67,8 @@ MOST_GAP = 256  # Votes are added one by one in float32, where a sum stops growi
 # Ramps: each pair is the values at which a factor leaves 0 and reaches 1.
 CLEAR, DISTINCT = (0.3, 0.6), (0.7, 0.9)  # of the clarity
 SURE = (0.75, 0.92)  # of the mean top probability
+ROWS_TELL_SIZE = (0.45, 0.65)  # of the same
+FITTED = (0.25, 0.45)  # of the same, with very many classes
 STORED = (0.6, 0.85)  # of the support's share of the squared flips
 RENAMED, MASK_RENAMES = (0.8, 1.1), (0.9, 0.95)  # of a flip's odds, and of the mask's
 MASK_DISTRUSTED = (0.015, 0.15)  # of the alarm
@@ -89,7 +93,7 @@ BUDGET, SOONER_RENAMED = 0.85, 0.6
 CONFUSION_PER_SPREAD, MOST_SPREAD, PSEUDO_ODDS, FEW_CLASSES = 2.5, 0.5, 0.2, 10
 ALARM_DEVIATIONS = 2
 STEP, STEP_IF_MASK_FITS = 0.8, 0.4
-ECHO_POWER, SIZE_POWER, LEAST_OWN_SHARE = 0.4, 3, 0.025
+ECHO_POWER, SIZE_POWER, LEAST_OWN_SHARE, OWN_SIZE_MARGIN = 0.4, 3, 0.025, 1.3
 
 
 class State(NamedTuple):
@@ -219,7 +223,8 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
 
     tally, anchor = _Tally(counts, grid), grid.shaped(state.prior)
     mean_vote = tally.total.sum() / (state.recent[0] + TINY)
-    sure = ramp(mean_vote ** (1 / SHARPNESS), SURE)
+    top, row_tops = mean_vote ** (1 / SHARPNESS), _row_tops(tally, mean_vote)
+    sure, fitted = ramp(top, SURE), _fitted(top, grid)
     held, step = _not_taken_over(tally, grid, mean_vote + TINY, sure), torch.full_like(leak, STEP)
     if allowed is not None or layout.nnz < layout.classes**2:
         on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
@@ -230,7 +235,7 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
             belief = belief * _where_mask_fits(tally, on_mask)
             # A believed mask that allows only one direction has said which class is which.
             held = held + (1 - held) * belief * on_mask * (1 - on_mask.T) * (1 - _is_sink(tally))
-        anchor = anchor + _within_budget(expected * belief, tally, grid, mean_vote)
+        anchor = anchor + _within_budget(expected * (belief * fitted), tally, grid, mean_vote)
         step = step.add(belief, alpha=STEP_IF_MASK_FITS - STEP)
 
     odds = tally.flips.add(anchor, alpha=PSEUDO_COUNTS) / grid.of_row(tally.own + PSEUDO_COUNTS)
@@ -239,12 +244,13 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     # A small flip beside a large one is often the echo of a neighbour's, and one near 1 a renamed class.
     echo = ECHO_POWER * (1 - sure.maximum(ramp(tally.clarity, DISTINCT)))
     trusted = (odds / grid.of_row(largest)) ** echo * _not_renamed(odds, tally, grid) * held
-    target = odds * trusted / grid.of_row(largest.clamp(min=1)) - _lent_by_larger(tally, grid, mean_vote)
+    target = odds * trusted / grid.of_row(largest.clamp(min=1)) - _lent_by_larger(tally, grid, row_tops)
     target = target / (1 + (_confusion(tally, state, new_share) / (odds + TINY)).square())
     target = target.maximum(anchor).minimum(odds)
 
     clear = ((tally.clarity - CLEAR[0]) / ((CLEAR[1] - CLEAR[0]) * (1 - sure / 2))).clamp(0, 1)
     step = (step + sure * (1 - step)) * clear * ramp(tally.stored_share, STORED) * (1 - state.alarm)
+    step = step * fitted * grid.of_row(_fitted(row_tops, grid))
     state.columns.copy_(columns_of(grid.fill_diagonal_(anchor.lerp(target, step), 1), grid))
 
 
@@ -292,6 +298,29 @@ class _Tally:
         self.stored_share = (stored_squares + TINY) / (self.flip_squares + TINY)
 
 
+def _row_tops(tally: _Tally, mean_vote: Tensor) -> Tensor:
+    """`[C]`: the typical top probability of each row's samples."""
+    # Σv² / Σv is a row's typical vote, but for a factor that fading gives every row alike.
+    scale = mean_vote * tally.total.sum() / (tally.squares.sum() + TINY)
+    return (tally.squares / (tally.total + TINY) * scale).clamp(min=1e-6) ** (1 / SHARPNESS)
+
+
+def _thinning(classes: int) -> float:
+    """1 for a few classes, and falling to 0 for many, whose votes spread over more cells."""
+    return math.sqrt(min(1, FEW_CLASSES / classes))
+
+
+def _fitted(top: Tensor, grid: Grid) -> Tensor:
+    """From 0 to 1: whether a classifier with that top probability is ready to be corrected.
+
+    Under a correction, the gradient that raises a class is in proportion to its probability. So where a weak
+    classifier cannot yet tell look-alikes apart, one of them takes the others' samples, and those never
+    recover. Even the true transition does that, and cross-entropy does not. With few classes the ramp
+    vanishes: they are told apart early, and the mask must be there by then to name them.
+    """
+    return ramp(top / (1 - _thinning(grid.classes) + 1e-6), FITTED)
+
+
 def _confusion(tally: _Tally, state: State, new_share: Tensor) -> Tensor:
     """The odds below which a flip is more likely the classifier's mistake than the label's.
 
@@ -311,8 +340,7 @@ def _confusion(tally: _Tally, state: State, new_share: Tensor) -> Tensor:
     improving = ramp(growth / (1 / own_share - 1 + PSEUDO_ODDS), IMPROVING)
     # The variance of a row's votes, over their squared mean: equal votes would be worth more samples.
     spread = (faded_once / (faded_twice + TINY) * faded_once / samples - 1).clamp(0, MOST_SPREAD)
-    thinning = min(1, FEW_CLASSES / len(tally.own)) ** 0.5  # Mistakes spread over more cells.
-    return CONFUSION_PER_SPREAD * thinning * spread * improving
+    return CONFUSION_PER_SPREAD * _thinning(len(tally.own)) * spread * improving
 
 
 def _not_taken_over(tally: _Tally, grid: Grid, mean_vote: Tensor, sure: Tensor) -> Tensor:
@@ -320,9 +348,16 @@ def _not_taken_over(tally: _Tally, grid: Grid, mean_vote: Tensor, sure: Tensor) 
 
     One sign is that the flip has more votes than j's diagonal, although y is not the larger class. The other
     is that j's diagonal has almost none of the votes with label j.
+
+    Classes are sized by their labels, which a takeover does not change. But a rare class's label may be a
+    sink for larger ones. So y is also larger if its row without the flip outweighs j's diagonal with it.
+    That rests on the classifier, so it counts for less if that is unsure, or has many classes.
     """
     own, pseudo = grid.diagonal(tally.votes), OWN_PSEUDO_VOTES * mean_vote
-    larger = (grid.of_row(tally.label_share) / grid.of_label(tally.label_share)).clamp_(1, 1e3) ** SIZE_POWER
+    by_labels = grid.of_row(tally.label_share) / grid.of_label(tally.label_share)
+    by_rows = (grid.of_row(tally.total) - tally.votes) / (grid.of_label(own + pseudo) + tally.votes)
+    reliance = OWN_SIZE_MARGIN * _thinning(grid.classes) * ramp(mean_vote ** (1 / SHARPNESS), ROWS_TELL_SIZE)
+    larger = by_labels.maximum(reliance * by_rows).clamp_(1, 1e3) ** SIZE_POWER
     lead = larger * grid.of_label((own + pseudo) * (1 + sure)) / (tally.votes + pseudo)
     pseudo = LABEL_PSEUDO_VOTES * mean_vote
     alive = (own + pseudo) / (tally.by_label + pseudo) / LEAST_OWN_SHARE
@@ -344,13 +379,9 @@ def _not_renamed(odds: Tensor, tally: _Tally, grid: Grid) -> Tensor:
     return 1 - ramp(odds * (1 + SOONER_RENAMED * neighbour * only), RENAMED)
 
 
-def _lent_by_larger(tally: _Tally, grid: Grid, mean_vote: Tensor) -> Tensor:
+def _lent_by_larger(tally: _Tally, grid: Grid, row_tops: Tensor) -> Tensor:
     """The odds that a class whose samples are unsure shows for a dominant label, even with no noise."""
-    # Σv² / Σv is a row's typical vote, but for a factor that fading gives every row alike.
-    own_vote = (
-        tally.squares / (tally.total + TINY) * (mean_vote * tally.total.sum() / (tally.squares.sum() + TINY))
-    )
-    unsure = (own_vote.clamp(min=1e-6) ** (-1 / SHARPNESS) - 1).clamp_(min=0)
+    unsure = (1 / row_tops - 1).clamp_(min=0)
     lead = grid.of_label(tally.label_share) - grid.of_row(tally.label_share)
     return ramp(lead, DOMINANT) * grid.of_row(unsure)
 
