@@ -90,6 +90,25 @@ def test_a_start_value_is_used_and_then_improved():
     assert not torch.equal(criterion.transition().values, start)
 
 
+@pytest.mark.parametrize("offset", [0, 1e9])
+@pytest.mark.parametrize("support", [None, MASK], ids=["full", "sparse"])
+def test_float64_with_the_kernels_votes_is_as_without_them(support, offset):
+    def train():
+        criterion, found = mf.MaskingLoss(MASK, support=support), []
+        for seed, scale in enumerate([1, 1, 3, 1, 1, torch.inf]):
+            logits, target = noisy_batch(TRUTH, seed=seed)
+            target[: seed % 2] = -100
+            if seed == 5:  # It meets the step that the last batch has planned.
+                criterion.columns.data.mul_(0.5)
+            found += step(criterion, logits.double() + offset, target, scale=scale)
+        assert not found[-1][0].any()
+        return found[:-1], snapshot(criterion)
+
+    with mf.backend("reference"):
+        expected = train()
+    torch.testing.assert_close(train(), expected, rtol=2e-5, atol=1e-6)
+
+
 def test_float64_logits_give_a_float64_loss_and_still_teach(trained):
     twin = copy.deepcopy(trained)
     loss, _ = step(trained, BATCH[0].double(), BATCH[1])

@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from masking_fast._base.lineage import only_probes
 from masking_fast._base.torch_private import in_memory, lasting
-from masking_fast.backends import KERNELS, full_support
-from masking_fast.backends.jobs import Elbo
+from masking_fast.backends import KERNELS, choice, full_support, unfused
+from masking_fast.backends.jobs import Elbo, ElboPasses
 from masking_fast.ops.autograd import run_backward
 from masking_fast.ops.learners import Learner
 
@@ -32,6 +32,13 @@ def guess_for(job: Elbo) -> Tensor | None:
         with lasting():
             guess = _guesses[index] = torch.arange(1, -1, -1, dtype=torch.float32, device=index.device)
     return guess
+
+
+def _passes(job: Elbo, backend: str) -> ElboPasses:
+    """Where the CPU kernels lack only the logits' dtype, they still take the votes."""
+    if backend == "reference" and job.logits.is_cpu and choice.forced is None and "cpu" in KERNELS:
+        return unfused.Passes(job, KERNELS[backend].saved_size(job), KERNELS["cpu"])
+    return full_support.passes(KERNELS[backend], job)
 
 
 class Step:
@@ -53,7 +60,7 @@ class Step:
     )
 
     def __init__(self, job: Elbo, backend: str, learner: Learner | None) -> None:
-        self.passes, self.backend = full_support.passes(KERNELS[backend], job), backend
+        self.passes, self.backend = _passes(job, backend), backend
         self.job = job._replace(logits=None, target=None)  # type: ignore[arg-type]
         self.wanted = tuple(name for name in _INPUTS if getattr(getattr(job, name), "requires_grad", False))
         self.guess = guess_for(job) if self.wanted == ("logits",) and torch.is_grad_enabled() else None
