@@ -6,9 +6,11 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import masking_fast as mf
+from masking_fast.data.noise import corrupt, named_noise
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -73,3 +75,27 @@ def test_the_right_mask_keeps_a_rare_class_whose_label_mostly_comes_from_others(
         for seed in range(3)
     ]
     assert sum(by_class[-1] for _, by_class in runs) / 3 > 15
+
+
+def test_with_no_mask_a_rare_class_is_kept_whose_label_is_a_sink():
+    """Nine in ten of the samples labelled 5 come from four larger classes."""
+    tail = data.made_up().long_tailed()
+    runs = [
+        training.run(
+            training.LEARNERS["perceptron"], cases.with_noise(tail, "drawn 1", seed), mf.MaskingLoss(10), seed
+        )
+        for seed in range(2)
+    ]
+    assert min(by_class[0] for _, by_class in runs) > 85  # Its largest source keeps its own samples.
+    assert sum(by_class[5] for _, by_class in runs) / 2 > 15
+
+
+@pytest.mark.parametrize("mask", [mf.Mask.block(100, 5), 100], ids=["right", "none"])
+def test_a_weak_classifier_of_many_look_alikes_keeps_its_classes(mask):
+    """Strong decay holds it back, and makes one large logit for each family cheaper than five."""
+    clean, learner = data.made_up(classes=100, spread=0.7), training.Learner(0, 300, 256, 0.02, penalty=100)
+    family = torch.arange(100).view(25, 4).T.flatten().argsort()  # The look-alikes become neighbours.
+    true, noise = family[clean.true], named_noise("block", [*map(str, range(100))])
+    noisy = replace(clean, true=true, given=corrupt(true, noise, 0), test_true=family[clean.test_true])
+    expected = training.run(learner, noisy, F.cross_entropy, seed=0)[0]
+    assert training.run(learner, noisy, mf.MaskingLoss(mask), seed=0)[0] > expected - 1
