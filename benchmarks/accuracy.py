@@ -63,13 +63,14 @@ SmallRun = partial(Run, model="fast-cnn", side=16)
 SMALL_CASES = {case: data for case, data in CASES.items() if case != "random1"}
 # Many epochs of few images, which cross-entropy memorises.
 MEMORISING = [SmallRun("worst", name, 30, images=4000) for name in ["noisy", *BASELINES, "masking", PLUS]]
+UNHARMED = [SmallRun("cifar100", name) for name in ["noisy", "masking"]]  # On clean labels, with no mask.
 
 
 def small_chains():
     yield from ([SmallRun(data, "noisy")] for data in CLEAN)
     for case in SMALL_CASES:
         yield [SmallRun(case, name) for name in ["noisy", *CORRECTIONS, "masking", PLUS]]
-    yield from ([run] for run in MEMORISING)
+    yield from ([run] for run in MEMORISING + UNHARMED)
 
 
 def chains():
@@ -171,9 +172,10 @@ def print_table(folder):
 
 def print_small_tables(folder):
     print_methods(folder, SmallRun, SMALL_CASES, {SHORT: ["noisy", *CORRECTIONS, "masking", PLUS]})
-    print()
-    print_head(*(f"`{run.variant}`" for run in MEMORISING))
-    print_row(*(cell(folder, run) for run in MEMORISING))
+    for runs in (MEMORISING, UNHARMED):
+        print()
+        print_head(*(f"`{run.variant}`" for run in runs))
+        print_row(*(cell(folder, run) for run in runs))
 
 
 def run(folder, device, jobs=8):

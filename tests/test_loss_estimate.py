@@ -118,6 +118,16 @@ def test_a_contradicted_sparse_mask_falls_back_to_cross_entropy():
     assert criterion.transition().values[true == given].min() > 0.99
 
 
+@pytest.mark.parametrize("classes", [100, 200], ids=["full support", "sparse"])
+def test_an_unsure_classifier_of_many_classes_is_corrected_only_for_one_way_flips(classes):
+    stay = torch.eye(classes)
+    one_way, both_ways = stay.roll(1, 1), stay[torch.arange(classes) ^ 1]
+    for flips, least, most in [(one_way, 0.2, 0.4), (both_ways, 0, 0.001)]:
+        logits, target = noisy_batch(0.7 * stay + 0.3 * flips, 16_384, margin=12.0)
+        criterion = fit(mf.MaskingLoss(mf.Mask.from_dense(flips)), logits / 5, target)
+        assert least <= (learned(criterion) * flips).sum(1).mean() < most
+
+
 def test_a_start_may_say_that_a_class_mostly_gets_another_label():
     truth = torch.eye(10)
     truth[0, :2] = torch.tensor([0.2, 0.8])

@@ -32,6 +32,7 @@ NOISES = {name: named_noise(name, [*map(str, range(CLASSES))]).to_dense() for na
     "drawn 1": _drawn_noise(1),
     "drawn 2": _drawn_noise(2),
     "drawn 3": _drawn_noise(20),
+    "drawn 4": _drawn_noise(21),
 }
 MASKS = ("right", "transposed", "unrelated", "half right", "too wide", "none")
 
@@ -69,6 +70,6 @@ def masks_for(noise: str) -> dict[str, mf.Mask]:
 
 def held_out(learner: str, noise: str, long_tailed: bool) -> bool:
     """The rows, with all their masks, on which no constant of the rule was chosen: those of two drawn
-    noises, and a third of the others."""
+    noises, and a third of the others but for the perceptron's long tails."""
     turn = list(NOISES).index(noise) + long_tailed + 2 * (learner == "features")
-    return noise in ("drawn 1", "drawn 3") or turn % 3 == 2
+    return noise in ("drawn 3", "drawn 4") or (turn % 3 == 2 and (learner == "features" or not long_tailed))

@@ -26,6 +26,7 @@ A flip's odds are s[y, j] / s[y, y]. The new odds are anchor + step · (target �
   by the clarity ΣN[y, y]² / ΣN², since an untrained classifier confuses everything. It falls to 0 where most
   flips lie off the support, so a contradicted sparse mask gives cross-entropy.
 - With many classes, the mask's value and the step wait until the classifier fits its labels (`_fitted`).
+  A flip that a believed mask allows in only one direction does not wait: look-alikes are confused both ways.
 - The alarm is raised if the mask's flips have odds above 0.9 beyond chance. The classes have then been
   renamed to fit the mask. Belief and step drop to 0, and cross-entropy names them back. The step returns by
   half each time the run doubles, and the belief when the run is about ten times as long.
@@ -226,17 +227,19 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     top, row_tops = mean_vote ** (1 / SHARPNESS), _row_tops(tally, mean_vote)
     sure, fitted = ramp(top, SURE), _fitted(top, grid)
     held, step = _not_taken_over(tally, grid, mean_vote + TINY, sure), torch.full_like(leak, STEP)
+    ready = fitted * grid.of_row(_fitted(row_tops, grid))
     if allowed is not None or layout.nnz < layout.classes**2:
         on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
         pooled, belief = _judge_mask(tally, grid.fill_diagonal_(on_mask, 0), grid, state.alarm)
         belief = belief * (anchor.amax() == 0)  # A given start says more than the mask does.
-        expected = on_mask * held**POOLED_HELD_POWER * pooled
+        one_way = on_mask * (1 - grid.transposed(on_mask))
+        expected = on_mask * held**POOLED_HELD_POWER * pooled * one_way.maximum(fitted)
         if isinstance(grid, FullGrid):
             belief = belief * _where_mask_fits(tally, on_mask)
             # A believed mask that allows only one direction has said which class is which.
-            held = held + (1 - held) * belief * on_mask * (1 - on_mask.T) * (1 - _is_sink(tally))
-        anchor = anchor + _within_budget(expected * (belief * fitted), tally, grid, mean_vote)
-        step = step.add(belief, alpha=STEP_IF_MASK_FITS - STEP)
+            held = held + (1 - held) * belief * one_way * (1 - _is_sink(tally))
+        anchor = anchor + _within_budget(expected * belief, tally, grid, mean_vote)
+        step, ready = step.add(belief, alpha=STEP_IF_MASK_FITS - STEP), ready.maximum(belief * one_way)
 
     odds = tally.flips.add(anchor, alpha=PSEUDO_COUNTS) / grid.of_row(tally.own + PSEUDO_COUNTS)
     anchor = anchor.minimum(POOLED_OVER_OWN * odds)
@@ -250,8 +253,7 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
 
     clear = ((tally.clarity - CLEAR[0]) / ((CLEAR[1] - CLEAR[0]) * (1 - sure / 2))).clamp(0, 1)
     step = (step + sure * (1 - step)) * clear * ramp(tally.stored_share, STORED) * (1 - state.alarm)
-    step = step * fitted * grid.of_row(_fitted(row_tops, grid))
-    state.columns.copy_(columns_of(grid.fill_diagonal_(anchor.lerp(target, step), 1), grid))
+    state.columns.copy_(columns_of(grid.fill_diagonal_(anchor.lerp(target, step * ready), 1), grid))
 
 
 def ramp(x: Tensor, ends: tuple[float, float]) -> Tensor:

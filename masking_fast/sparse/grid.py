@@ -1,5 +1,6 @@
 """Sums over the rows and columns of a support, for tensors with one value for each cell."""
 
+import torch
 from torch import Tensor
 
 from masking_fast.sparse.layout import Layout
@@ -9,7 +10,7 @@ class Grid:
     """Cell values are `[nnz]`, in row-major order."""
 
     def __init__(self, layout: Layout) -> None:
-        self.classes, self.index = layout.classes, layout.cells()
+        self.layout, self.classes, self.index = layout, layout.classes, layout.cells()
 
     def shaped(self, values: Tensor) -> Tensor:
         """`[nnz]` values in the shape that the other methods take and give."""
@@ -41,6 +42,12 @@ class Grid:
     def in_label_order(self, values: Tensor) -> Tensor:
         return values.index_select(0, self.index.cell)
 
+    def transposed(self, values: Tensor) -> Tensor:
+        """For each cell `[y, j]`, the value of `[j, y]`, or 0 if that is not stored."""
+        keys, wanted = self.layout.keys(), self.index.label_of.long() * self.classes + self.index.row_of
+        found = torch.searchsorted(keys, wanted)
+        return values.index_select(0, found) * (keys.index_select(0, found) == wanted)
+
 
 class FullGrid(Grid):
     """Cell values are `[C, C]`, which needs no index and is several times as fast."""
@@ -68,6 +75,9 @@ class FullGrid(Grid):
 
     def in_label_order(self, values: Tensor) -> Tensor:
         return values.T.flatten()
+
+    def transposed(self, values: Tensor) -> Tensor:
+        return values.T
 
 
 def grid_of(layout: Layout) -> Grid:
