@@ -151,7 +151,8 @@ class Criterion(Estimator):
             return loss * self._weights(rows, lambda: None, loss)[0]
         total: Any = 1
         if reduction == MEAN:
-            rest_mass = rows.unchecked if self._buffers["weight"] is None else self._masses(rows.rest).sum()
+            weighted = self._buffers["weight"] is not None
+            rest_mass = self._masses(rows.rest, loss).sum() if weighted else rows.unchecked
             if isinstance(rest_mass, Tensor) or not rest_mass:  # A mean of no rows is NaN.
                 loss = loss.where(torch.as_tensor(rest_mass > 0, device=loss.device), 0)
             rest_weight, total = rest_weight * rest_mass, rest_mass + mass
@@ -169,7 +170,7 @@ class Criterion(Estimator):
                 return -torch.stack([cross_entropy(labels, None) for labels in rows.labels.unbind()])
 
         rest_weight, weight, temperature = self._weights(rows, at_labels, loss)
-        losses = cross_entropy(rows.labels[0], temperature) * (masses := self._masses(rows.labels[0]))
+        losses = cross_entropy(rows.labels[0], temperature) * (masses := self._masses(rows.labels[0], loss))
         return losses.view(loss.shape) if loss.dim() else losses.sum(), masses.sum(), rest_weight, weight
 
     def _of_picked(self, rows: trusted.Rows, logits: Tensor, loss: Tensor) -> tuple[Tensor, Any, Any, Any]:
@@ -181,12 +182,13 @@ class Criterion(Estimator):
             log_p = (log_p / temperature).log_softmax(1)
         if not loss.dim() and self._buffers["weight"] is None:
             return F.nll_loss(log_p, true, reduction="sum"), true.numel(), rest_weight, weight
-        losses = F.nll_loss(log_p, true, reduction="none") * (masses := self._masses(true))
+        losses = F.nll_loss(log_p, true, reduction="none") * (masses := self._masses(true, loss))
         summed = losses.new_zeros(loss.shape).put(rows.picked, losses) if loss.dim() else losses.sum()
         return summed, masses.sum(), rest_weight, weight
 
-    def _masses(self, labels: Tensor) -> Tensor:
-        return reference.masses(*reference.live_labels(labels.flatten(), self.ignore_index), self.weight)
+    def _masses(self, labels: Tensor, loss: Tensor) -> Tensor:
+        weight = None if self.weight is None else self.weight.to(loss)
+        return reference.masses(*reference.live_labels(labels.flatten(), self.ignore_index), weight)
 
     def _weights(self, rows: trusted.Rows, at_labels: Callable[[], Any], loss: Tensor) -> tuple[Any, ...]:
         """An unchecked row's and a checked one's, and the temperature. The batch is counted first."""
@@ -197,7 +199,8 @@ class Criterion(Estimator):
             rest_weight, weight, temperature = trusted.weigh(self._handle, *batch).unbind()
         else:
             rest_weight, weight, temperature = map(float, self._weigh_checked(rows.picked.device, *batch))
-            if temperature == 1:
+            # Activation checkpointing must repeat the same ops, though the temperature may have moved.
+            if temperature == 1 and plain_autograd():
                 return rest_weight, weight, None
         # The gradient is then softmax(logits / temperature) − one-hot.
         return rest_weight, weight * temperature, temperature

@@ -221,6 +221,26 @@ def test_a_gpus_way_gives_what_picking_the_rows_gives(classes, reduction, monkey
     torch.testing.assert_close(train(), picked, equal_nan=True)
 
 
+def test_a_checkpointed_call_is_repeated_after_another_has_moved_the_temperature():
+    logits, target, checked = batch(24)
+    paired, unlabelled = checked.where(target != UNCHECKED, UNCHECKED), target.where(checked < 0, UNCHECKED)
+
+    def gradient(call):
+        criterion = mf.MaskingLoss(3)
+        first, second = call(criterion, logits, target, paired), call(criterion, logits, unlabelled, checked)
+        return first, second, torch.autograd.grad(first + second, logits)[0][paired < 0]
+
+    found = gradient(lambda *arguments: checkpoint(*arguments, use_reentrant=False))
+    torch.testing.assert_close(found, gradient(lambda criterion, *arguments: criterion(*arguments)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_class_weights_are_summed_in_the_dtype_of_the_loss(dtype):
+    weight = torch.tensor([1, 300, 30_000], dtype=dtype)
+    losses = (mf.MaskingLoss(3, weight=w)(*batch(60)) for w in (weight, weight.float()))
+    torch.testing.assert_close(*losses)
+
+
 def test_the_callers_labels_are_left_as_they_were():
     logits, target, checked = batch(12)
     mf.MaskingLoss(3)(logits, target := target.clone(), checked).backward()
