@@ -185,6 +185,12 @@ def test_the_posterior_follows_each_change(trained, change):
     assert not torch.equal(after, before)
 
 
+def test_the_posterior_of_a_sparse_support_under_vmap():
+    criterion, (logits, target) = mf.MaskingLoss(MASK, support=MASK), BATCH
+    found = torch.func.vmap(criterion.posterior)(logits, target)
+    torch.testing.assert_close(found, criterion.posterior(logits, target))
+
+
 def test_the_posterior_is_bayes_rule(trained):
     logits, target = BATCH
     joint = logits.softmax(1) * learned(trained).T[target]

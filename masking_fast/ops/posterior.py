@@ -53,8 +53,9 @@ class Joint:
         slots = torch.arange(count, device=label.device)
         if count < classes:
             slots = label.new_full((classes + 1,), unused).scatter(0, label, slots)[:classes]
-        table, given = self.elsewhere.repeat(count + 2, classes), cells.label_of.index_select(0, cells.cell)
-        table.view(-1).scatter_(0, slots.index_select(0, given) * classes + cells.source, self.on_cells)
+        places = slots.index_select(0, cells.label_of.index_select(0, cells.cell)) * classes + cells.source
+        table = self.elsewhere.expand((count + 2) * classes).scatter(0, places, self.on_cells)
+        table = table.view(count + 2, classes)
         table[ignored] = 0
         return table.index_select(0, F.pad(slots, (0, 1), value=ignored)[label])
 
