@@ -1,9 +1,9 @@
 """Sums over the rows and columns of a support, for tensors with one value for each cell."""
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from masking_fast.sparse.layout import Layout
+from masking_fast.sparse.layout import Layout, reverse_cells
 
 
 class Grid:
@@ -44,9 +44,7 @@ class Grid:
 
     def transposed(self, values: Tensor) -> Tensor:
         """For each cell `[y, j]`, the value of `[j, y]`, or 0 if that is not stored."""
-        keys, wanted = self.layout.keys(), self.index.label_of.long() * self.classes + self.index.row_of
-        found = torch.searchsorted(keys, wanted)
-        return values.index_select(0, found) * (keys.index_select(0, found) == wanted)
+        return F.pad(values, (0, 1)).index_select(0, reverse_cells(self.layout))
 
 
 class FullGrid(Grid):

@@ -85,6 +85,18 @@ def locate(inner: Layout, outer: Layout) -> tuple[Tensor, Tensor]:
 
 _copies: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _allowed: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_reverses: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def reverse_cells(layout: Layout) -> Tensor:
+    """For each cell `[y, j]`, the number of `[j, y]`, or nnz if that is not stored. Worked out once."""
+    if layout.packed not in _reverses:
+        with lasting():
+            cells, keys = layout.cells(), layout.keys()
+            wanted = cells.label_of.long() * layout.classes + cells.row_of
+            found = torch.searchsorted(keys, wanted, out_int32=True)
+            _reverses[layout.packed] = found.where(keys[found] == wanted, layout.nnz)
+    return _reverses[layout.packed]
 
 
 def on_device(index: Tensor, device: torch.device) -> Tensor:
