@@ -77,6 +77,13 @@ def test_the_right_mask_keeps_a_rare_class_whose_label_mostly_comes_from_others(
     assert sum(by_class[-1] for _, by_class in runs) / 3 > 15
 
 
+def test_a_half_right_mask_does_not_keep_a_rare_class_from_being_learned():
+    """Class 8 is learned late, and until then the mask's flips explain all the samples with its label."""
+    tail = cases.with_noise(data.made_up().long_tailed(), "drawn 4", seed=0)
+    criterion = mf.MaskingLoss(cases.mask("drawn 4", "half right"))
+    assert training.run(training.LEARNERS["perceptron"], tail, criterion, seed=0)[1][8] > 15
+
+
 def test_with_no_mask_a_rare_class_is_kept_whose_label_is_a_sink():
     """Nine in ten of the samples labelled 5 come from four larger classes."""
     tail = data.made_up().long_tailed()

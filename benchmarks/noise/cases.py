@@ -33,6 +33,7 @@ NOISES = {name: named_noise(name, [*map(str, range(CLASSES))]).to_dense() for na
     "drawn 2": _drawn_noise(2),
     "drawn 3": _drawn_noise(20),
     "drawn 4": _drawn_noise(21),
+    "drawn 5": _drawn_noise(22),
 }
 MASKS = ("right", "transposed", "unrelated", "half right", "too wide", "none")
 
@@ -72,4 +73,4 @@ def held_out(learner: str, noise: str, long_tailed: bool) -> bool:
     """The rows, with all their masks, on which no constant of the rule was chosen: those of two drawn
     noises, and a third of the others but for the perceptron's long tails."""
     turn = list(NOISES).index(noise) + long_tailed + 2 * (learner == "features")
-    return noise in ("drawn 3", "drawn 4") or (turn % 3 == 2 and (learner == "features" or not long_tailed))
+    return noise in ("drawn 3", "drawn 5") or (turn % 3 == 2 and (learner == "features" or not long_tailed))

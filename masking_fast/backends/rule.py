@@ -32,7 +32,7 @@ A flip's odds are s[y, j] / s[y, y]. The new odds are anchor + step · (target �
   half each time the run doubles, and the belief when the run is about ten times as long.
 
 A flip y → j is discounted where
-- the output y may stand for class j (`_not_renamed`), or is taking j over (`_not_taken_over`);
+- the output y may stand for class j (`_not_renamed`), or is taking j over (`_not_taken_over`, `_alive`);
 - it is small beside its row's largest, and may be the echo of a neighbour's flips;
 - it is small and the classifier is still learning (`_confusion`). Correcting the classifier's own mistakes as
   noise would slow it down;
@@ -75,6 +75,7 @@ RENAMED, MASK_RENAMES = (0.8, 1.1), (0.9, 0.95)  # of a flip's odds, and of the 
 MASK_DISTRUSTED = (0.015, 0.15)  # of the alarm
 MASK_FITS = (0.27, 0.47)  # of the share of the squared flips that the mask explains
 RARE, SINK = (0.2, 0.35), (2.0, 2.5)  # of a label's votes over the commonest label's, and over the mean
+MOSTLY_OWN = (0.4, 0.6)  # of the diagonal's share of a label's votes
 LARGER, FAR_LARGER = (1.1, 1.4), (2.5, 4)  # of one label's votes, over another's
 ONLY_FLIP = (0.35, 0.65)  # of a flip's share of its row's flips
 ROW_MISFITS = (1.3, 2.0)  # of a row's largest flip off the mask, over its mean flip on it
@@ -226,7 +227,8 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
     mean_vote = tally.total.sum() / (state.recent[0] + TINY)
     top, row_tops = mean_vote ** (1 / SHARPNESS), _row_tops(tally, mean_vote)
     sure, fitted = ramp(top, SURE), _fitted(top, grid)
-    held, step = _not_taken_over(tally, grid, mean_vote + TINY, sure), torch.full_like(leak, STEP)
+    alive = _alive(tally, grid, mean_vote + TINY)
+    held, step = _not_taken_over(tally, grid, mean_vote + TINY, sure) * alive, torch.full_like(leak, STEP)
     ready = fitted * grid.of_row(_fitted(row_tops, grid))
     if allowed is not None or layout.nnz < layout.classes**2:
         on_mask = torch.ones_like(anchor) if allowed is None else grid.shaped(allowed).float()
@@ -236,8 +238,9 @@ def refresh(state: State, layout: Layout, allowed: Tensor | None) -> None:
         expected = on_mask * held**POOLED_HELD_POWER * pooled * one_way.maximum(fitted)
         if isinstance(grid, FullGrid):
             belief = belief * _where_mask_fits(tally, on_mask)
-            # A believed mask that allows only one direction has said which class is which.
-            held = held + (1 - held) * belief * one_way * (1 - _is_sink(tally))
+            # A believed mask that allows only one direction has said which class is which. That does not
+            # excuse a class that is gone: the flips into its label would keep it so.
+            held = held + (alive - held) * belief * one_way * (1 - _is_sink(tally))
         anchor = anchor + _within_budget(expected * belief, tally, grid, mean_vote)
         step, ready = step.add(belief, alpha=STEP_IF_MASK_FITS - STEP), ready.maximum(belief * one_way)
 
@@ -348,22 +351,28 @@ def _confusion(tally: _Tally, state: State, new_share: Tensor) -> Tensor:
 def _not_taken_over(tally: _Tally, grid: Grid, mean_vote: Tensor, sure: Tensor) -> Tensor:
     """For each flip y → j, a factor that falls below 1 where y seems to have taken j's samples over.
 
-    One sign is that the flip has more votes than j's diagonal, although y is not the larger class. The other
-    is that j's diagonal has almost none of the votes with label j.
+    The sign is that the flip has more votes than j's diagonal, although y is not the larger class.
 
     Classes are sized by their labels, which a takeover does not change. But a rare class's label may be a
     sink for larger ones. So y is also larger if its row without the flip outweighs j's diagonal with it.
-    That rests on the classifier, so it counts for less if that is unsure, or has many classes.
+    That rests on the classifier, so it counts for less if that is unsure or has many classes. It does not
+    count if y's own label is much flipped to, as y and j may then be sharing their samples.
     """
     own, pseudo = grid.diagonal(tally.votes), OWN_PSEUDO_VOTES * mean_vote
     by_labels = grid.of_row(tally.label_share) / grid.of_label(tally.label_share)
     by_rows = (grid.of_row(tally.total) - tally.votes) / (grid.of_label(own + pseudo) + tally.votes)
     reliance = OWN_SIZE_MARGIN * _thinning(grid.classes) * ramp(mean_vote ** (1 / SHARPNESS), ROWS_TELL_SIZE)
+    reliance = reliance * grid.of_row(ramp(own / tally.by_label, MOSTLY_OWN))
     larger = by_labels.maximum(reliance * by_rows).clamp_(1, 1e3) ** SIZE_POWER
     lead = larger * grid.of_label((own + pseudo) * (1 + sure)) / (tally.votes + pseudo)
+    return lead.clamp_(max=1)
+
+
+def _alive(tally: _Tally, grid: Grid, mean_vote: Tensor) -> Tensor:
+    """For each flip y → j, a factor that falls to 0 as j's diagonal loses all the votes with label j."""
     pseudo = LABEL_PSEUDO_VOTES * mean_vote
-    alive = (own + pseudo) / (tally.by_label + pseudo) / LEAST_OWN_SHARE
-    return lead.clamp_(max=1) * grid.of_label(alive.clamp_(max=1))
+    own_share = (grid.diagonal(tally.votes) + pseudo) / (tally.by_label + pseudo)
+    return grid.of_label((own_share / LEAST_OWN_SHARE).clamp_(max=1))
 
 
 def _not_renamed(odds: Tensor, tally: _Tally, grid: Grid) -> Tensor:
