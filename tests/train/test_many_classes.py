@@ -101,7 +101,7 @@ def write_features(root, suffix=".npy", **options):
 def test_defaults_learn_from_features_of_any_size_in_either_format(tmp_path, scale):
     for suffix in (".npy", ".safetensors"):
         data = write_features(tmp_path / f"data{suffix}", suffix, scale=scale)
-        succeed("train", data, "--out", tmp_path / suffix, "--noise", "block", "--epochs", 3)
+        succeed("train", data, "--out", tmp_path / suffix, "--noise", "block", "--epochs", 6)
     assert_same_run(tmp_path / ".npy", tmp_path / ".safetensors")
     head, _ = load_classifier(tmp_path / ".npy" / "model.safetensors")
     features, labels = map(torch.tensor, arrays("test", scale=scale))
